@@ -1,0 +1,34 @@
+"""The MLP's gate, silu(gate) * up, in one Triton kernel.
+
+Shapes
+    gate_up [num_tokens, 2 * size], as the fused projection leaves it; result [num_tokens, size]
+
+Memory traffic
+    Two reads and one write of the result's size. The naive version also writes silu(gate) and
+    reads it back: five in place of three.
+
+Tiling
+    One program per 1,024 columns of one token.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE = 1024
+
+
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    num_tokens, size = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_tokens, size)
+    _silu_kernel[num_tokens, triton.cdiv(size, TILE)](gate_up, out, size, TILE)
+    return out
+
+
+@triton.jit
+def _silu_kernel(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gates, mask = x + token * 2 * SIZE + columns, columns < SIZE
+    gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(gates + SIZE, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, mask=mask)

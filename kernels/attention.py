@@ -1,0 +1,174 @@
+"""Paged grouped-query attention: one Triton kernel for prefill, chunks, drafts and decode.
+
+Shapes
+    query, result  [num_tokens, num_heads, head_dim], the step's sequences laid end to end
+    keys, values   [num_blocks, block_size, num_kv_heads, head_dim], one layer of the cache
+
+Memory traffic
+    The naive version copies a sequence's pages out, repeats them for each of the `group` query
+    heads that share them, and stores the scores: K and V move more than 2 * group times. Here
+    they are read in place, once per tile, and the scores never leave registers. A decoding
+    sequence is one tile per KV head, so it moves the least that is possible.
+
+Tiling
+    A tile's rows are (query token, query head) pairs of one sequence and one KV head. It walks
+    the context in steps of COLUMNS positions, whatever the block size, with an online softmax.
+    When too few tiles exist to fill the GPU, several programs share each walk (split-KV), and a
+    second kernel merges their results.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MAX_SPLITS = 16
+
+
+class Plan(NamedTuple):
+    """How a step is cut into tiles. Made once, used by every layer."""
+
+    tables: tuple[Tensor, ...]  # the kernel's five index arguments
+    rows: int
+    columns: int
+    num_splits: int
+
+
+def describe_chip(device: torch.device) -> tuple[int, int]:
+    """Major compute capability and number of multiprocessors. The interpreter is one of them."""
+    if device.type != "cuda":
+        return 9, 1
+    chip = torch.cuda.get_device_properties(device)
+    return chip.major, chip.multi_processor_count
+
+
+def plan_attention(
+    query_starts: Tensor, seq_lens: Tensor, block_table: Tensor,
+    max_query_len: int, query: Tensor, keys: Tensor,
+) -> Plan:  # fmt: skip
+    """Choose the tiles from shapes alone: to read a length on the host is to wait for the GPU."""
+    (num_tokens, num_heads, head_dim), num_kv_heads = query.shape, keys.shape[2]
+    num_seqs, group = len(seq_lens), num_heads // num_kv_heads
+    capability, processors = describe_chip(keys.device)
+
+    # A fixed table, because autotuning would stall in mid-run. Tensor cores need 16 rows, and
+    # Hopper's faster ones 64. Without them (fp32, a T4), operands crowd shared memory.
+    long_rows, columns = (128, 64) if head_dim <= 128 else (64, 32)
+    if capability < 8 or keys.dtype == torch.float32:
+        long_rows, columns = 32, columns // 2
+    rows = max(16, triton.next_power_of_2(group))
+    if max_query_len * group <= rows:  # decode: one tile holds a whole sequence's queries
+        num_tiles = num_seqs
+        num_splits = max(1, min(MAX_SPLITS, 4 * processors // (num_tiles * num_kv_heads)))
+    else:
+        rows, num_splits = max(rows, long_rows), 1
+        num_tiles = (num_tokens - num_seqs) // (rows // group) + num_seqs  # an upper bound
+
+    counts = (query_starts.diff() - 1) // (rows // group) + 1  # [num_seqs]: tiles in each
+    ends = counts.cumsum(0)
+    # Backwards, because a prompt's last tile has the longest walk and should start first.
+    tiles = torch.arange(num_tiles - 1, -1, -1, device=keys.device)
+    tile_seqs = torch.searchsorted(ends, tiles, right=True).clamp(max=num_seqs - 1)
+    tile_ranks = tiles - (ends - counts)[tile_seqs]  # each tile's place within its sequence
+    tables = (tile_seqs.int(), tile_ranks.int(), query_starts, seq_lens, block_table)
+    return Plan(tables, rows, columns, num_splits)
+
+
+def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+    """Causal attention of each query over its sequence, whose K and V are already in the cache."""
+    num_tokens, num_heads, head_dim = query.shape
+    _, block_size, num_kv_heads, _ = keys.shape
+    dims = max(16, triton.next_power_of_2(head_dim))
+    out = torch.empty_like(query)
+    parts, log_sums = out, None
+    if plan.num_splits > 1:
+        log_sums = query.new_empty(num_tokens, num_heads, plan.num_splits, dtype=torch.float32)
+        parts = log_sums.new_empty(*log_sums.shape, head_dim)
+    _attention_kernel[len(plan.tables[0]), num_kv_heads, plan.num_splits](
+        query, keys, values, parts, log_sums, *plan.tables, plan.tables[-1].stride(0),
+        math.log2(math.e) / math.sqrt(head_dim),  # in base 2: exp2 is one instruction
+        num_kv_heads, num_heads // num_kv_heads, head_dim, block_size,
+        plan.rows, plan.columns, dims, num_warps=8 if plan.rows * dims > 8192 else 4, num_stages=3,
+    )  # fmt: skip
+    if log_sums is not None:
+        grid = (num_tokens * num_heads,)
+        _merge_kernel[grid](parts, log_sums, out, plan.num_splits, head_dim, MAX_SPLITS, dims)
+    return out
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _attention_kernel(
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
+    tile_seqs: tl.tensor, tile_ranks: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor,
+    block_table: tl.tensor, table_width: int, scale: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    seq = tl.load(tile_seqs + tile)
+    query_start = tl.load(query_starts + seq)
+    query_len = tl.load(query_starts + seq + 1) - query_start
+    first = tl.load(tile_ranks + tile) * (ROWS // GROUP)  # the tile has queries first..last - 1
+    last = tl.minimum(first + ROWS // GROUP, query_len)
+    if first >= query_len:  # the grid is an upper bound
+        return
+
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
+    tokens = first + rows // GROUP  # [ROWS]
+    heads = ((query_start + tokens) * KV_HEADS + kv_head) * GROUP + rows % GROUP  # [ROWS]
+    in_head = (dims < HEAD_DIM)[None, :]
+    in_tile = (tokens < last)[:, None] & in_head
+    q = tl.load(query + heads[:, None] * HEAD_DIM + dims, mask=in_tile, other=0.0)  # [ROWS, DIMS]
+
+    num_cached = tl.load(seq_lens + seq) - query_len
+    share = tl.cdiv(num_cached + last, tl.num_programs(2) * COLUMNS) * COLUMNS
+    stop = tl.minimum((split + 1) * share, num_cached + last)
+
+    # The online softmax. `peak` starts finite so that a row that sees nothing gives 0, not NaN.
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, DIMS], tl.float32)
+    for start in range(split * share, stop, COLUMNS):
+        positions = start + tl.arange(0, COLUMNS)
+        written = positions < stop  # later slots may hold anything, NaN too
+        entries = block_table + seq * table_width + positions // BLOCK_SIZE
+        blocks = tl.load(entries, mask=written, other=0).to(tl.int64)  # a layer can exceed 2**31
+        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE  # [COLUMNS]
+        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        k = tl.load(keys + offsets, mask=written[:, None] & in_head, other=0.0)  # [COLUMNS, DIMS]
+        v = tl.load(values + offsets, mask=written[:, None] & in_head, other=0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # [ROWS, COLUMNS]
+        visible = positions[None, :] <= (num_cached + tokens)[:, None]
+        scores = tl.where(visible, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)  # earlier sums were relative to the old peak
+        total = total * shrink + tl.sum(weights, axis=1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)
+    parts = heads * tl.num_programs(2) + split
+    tl.store(out + parts[:, None] * HEAD_DIM + dims, acc / total[:, None], mask=in_tile)
+    if log_sums is not None:
+        tl.store(log_sums + parts, peak + tl.log2(total), mask=tokens < last)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_kernel(
+    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_splits: int,
+    HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Average one head's partial results, each weighted by its share of the softmax's sum."""
+    head, splits, dims = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    rows, used = head * num_splits + splits, splits < num_splits
+    log_sum = tl.load(log_sums + rows, mask=used, other=-float("inf"))  # [SPLITS]
+    weights = tl.exp2(log_sum - tl.max(log_sum))
+    mask = used[:, None] & (dims < HEAD_DIM)[None, :]
+    part = tl.load(parts + rows[:, None] * HEAD_DIM + dims, mask=mask, other=0.0)  # [SPLITS, DIMS]
+    merged = tl.sum(part * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out + head * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)

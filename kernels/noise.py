@@ -1,0 +1,30 @@
+"""The definition of sampling noise, shared by the sampling kernel and its twin.
+
+Noise is a pure function of (seed, position, token), so there is no generator state for batching,
+preemption or sleep to disturb. The host mixes seed and position into one key per logits row. The
+device hashes the key with each token id:
+
+    x = key + token * STEP;  x = (x ^ x >> 16) * MIX_1;  x = (x ^ x >> 13) * MIX_2    (32 bits)
+    uniform = ((x >> 1) + 0.5) * TO_UNIFORM;  noise = -log(1 - uniform)               (exponential)
+
+An unlikely token wins only when its `uniform` is near 0, which is where floats are finest.
+"""
+
+import numpy as np
+
+STEP, MIX_1, MIX_2 = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35  # the golden ratio; MurmurHash3's two
+TO_UNIFORM = (1 - 2**-24) * 2**-31  # just short of 2**-31, so that fp32 never rounds up to 1
+GREEDY_BELOW = 1e-5  # a lower temperature means argmax, as in vLLM
+# The noise spans a factor of e**27, so a token this far (in log-probability) below the best can
+# never win. Cutting there keeps every threshold finite, and masked tokens out of the draw.
+NEGLIGIBLE = -40.0
+
+
+def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """One int32 key per row, by SplitMix64. Seeds are uint64."""
+    x = seeds
+    for word in (np.uint64(1), positions.astype(np.uint64)):
+        x = x + word * np.uint64(0x9E3779B97F4A7C15)
+        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return (x >> np.uint64(32)).astype(np.int32)

@@ -1,0 +1,71 @@
+"""All that lies between the QKV projection and attention, in one Triton kernel: Qwen3's norm of
+each head, the rotary embedding, and the write of K and V into the paged cache.
+
+Shapes
+    qkv           [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+    cos, sin      [num_tokens, 1, head_dim], fp32; the first half of sin is negated
+    slots         [num_tokens]: block * block_size + offset, or -1 for a graph's padding
+    keys, values  [num_blocks, block_size, num_kv_heads, head_dim]
+    norm          [2, head_dim], the weights for q and for k; or None
+    result        [num_tokens, num_heads, head_dim], the rotated queries
+
+Memory traffic
+    qkv is read once and written once. The naive version makes a tensor each for the swapped
+    halves, two products and their sum, and then copies k again: about five times as much.
+
+Tiling
+    One program per token and KV head takes that head's group of queries, its key and its value.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def rope_and_write_kv(
+    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
+    norm: Tensor | None, eps: float,
+) -> Tensor:  # fmt: skip
+    _, _, num_kv_heads, head_dim = keys.shape
+    group = qkv.shape[1] // num_kv_heads - 2
+    query = qkv.new_empty(len(qkv), group * num_kv_heads, head_dim)
+    _rope_kernel[len(qkv), num_kv_heads](
+        qkv, cos, sin, slots, query, keys, values, norm, eps, num_kv_heads, group, head_dim,
+        triton.next_power_of_2(group + 2), triton.next_power_of_2(head_dim), num_warps=2,
+    )  # fmt: skip
+    return query
+
+
+@triton.jit
+def _rope_kernel(
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slots: tl.tensor,
+    query: tl.tensor, keys: tl.tensor, values: tl.tensor, norm: tl.tensor, eps: float,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr, DIMS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    # The tile is [ROWS, DIMS]. Its rows are the group's queries, then the key, then the value.
+    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
+    heads = tl.where(rows < GROUP, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
+    source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * HEAD_DIM
+    in_head = dims < HEAD_DIM
+    mask = in_head & (rows < GROUP + 2)
+    partners = (dims + HEAD_DIM // 2) % HEAD_DIM  # dimension d turns in a plane with its partner
+    raw = tl.load(source + dims, mask=mask, other=0.0)
+    x, y = raw.to(tl.float32), tl.load(source + partners, mask=mask, other=0.0).to(tl.float32)
+
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / HEAD_DIM + eps)
+        weight = norm + tl.where(rows < GROUP, 0, HEAD_DIM)
+        x *= scale * tl.load(weight + dims, mask=mask, other=0.0).to(tl.float32)
+        y *= scale * tl.load(weight + partners, mask=mask, other=0.0).to(tl.float32)
+    x *= tl.load(cos + token * HEAD_DIM + dims, mask=in_head, other=0.0)
+    x += y * tl.load(sin + token * HEAD_DIM + dims, mask=in_head, other=0.0)
+
+    target = query + (token * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
+    tl.store(target, x, mask=in_head & (rows < GROUP))
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        offsets = tl.broadcast_to((slot * KV_HEADS + kv_head) * HEAD_DIM + dims, ROWS, DIMS)
+        tl.store(keys + offsets, x, mask=in_head & (rows == GROUP))
+        tl.store(values + offsets, raw, mask=in_head & (rows == GROUP + 1))
