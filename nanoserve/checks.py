@@ -1,0 +1,78 @@
+"""Checks on what users pass in. An option is declared once, with its limits and its help."""
+
+import dataclasses
+import difflib
+import numbers
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from reprlib import repr as show  # cuts long values short
+from typing import Any, get_args
+
+KINDS: dict[type, type] = {int: numbers.Integral, float: numbers.Real}
+
+
+def check(name: str, value: Any, kind: type, limits: tuple | None = None) -> Any:
+    """Return `value` as a `kind`. `limits` are a number's (lowest, highest) or a text's choices."""
+    fits = isinstance(value, KINDS.get(kind, kind)) and isinstance(value, bool) == (kind is bool)
+    if not fits:
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {show(value)}.")
+    if kind is str and limits and value not in limits:
+        raise ValueError(f"{name} must be one of {', '.join(limits)}, not {show(value)}.")
+    if kind is str and not value.isascii() and value.encode(errors="replace").decode() != value:
+        raise ValueError(f"{name} is not valid Unicode. Remove its lone surrogate: {show(value)}")
+    if kind is not str and limits and not limits[0] <= value <= limits[1]:  # NaN fails too
+        raise ValueError(f"{name} must be from {limits[0]} to {limits[1]}, not {show(value)}.")
+    return kind(value) if kind in (int, float) else value
+
+
+def check_list(name: str, values: Any, kind: type, most: int, limits: tuple | None = None) -> list:
+    if not isinstance(values, list | tuple | set | range):
+        raise TypeError(f"{name} must be a list of {kind.__name__}, not {show(values)}.")
+    if len(values) > most:
+        raise ValueError(f"{name} has {len(values)} items. Give at most {most}.")
+    return [check(f"each item of {name}", value, kind, limits) for value in values]
+
+
+def check_names(owner: str, names: Collection, known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+            raise TypeError(f"{owner} does not take {name!r}. {advice}")
+
+
+@contextmanager
+def naming(culprit: str) -> Iterator[None]:
+    """Say which of many inputs an error is about."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{culprit}: {error}") from None
+
+
+def option(default: Any, help: str, *limits: Any) -> Any:
+    """A dataclass field that `Options` checks and that the command offers as a flag."""
+    return dataclasses.field(default=default, metadata={"help": help, "limits": limits})
+
+
+def kind_of(field: dataclasses.Field) -> Any:
+    """`int` for a field annotated `int` or `int | None`."""
+    return (get_args(field.type) or (field.type,))[0]
+
+
+class Options:
+    """Base of the dataclasses that users fill in: refuses unknown names and bad values."""
+
+    __slots__ = ()
+
+    def __new__(cls: Any, *args: Any, **given: Any) -> Any:
+        check_names(cls.__name__, given, cls.__dataclass_fields__)
+        return object.__new__(cls)
+
+    def __post_init__(self: Any) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.metadata and not (value is None and isinstance(None, field.type)):  # type: ignore
+                value = check(field.name, value, kind_of(field), field.metadata["limits"])
+                setattr(self, field.name, value)

@@ -1,0 +1,42 @@
+"""Finds a model's or an adapter's files and reads them. Nothing in them is run or unpickled."""
+
+import json
+import os
+from collections.abc import Sequence
+from functools import partialmethod
+from pathlib import Path
+from typing import Any
+
+
+def locate(name: str | os.PathLike, patterns: Sequence[str]) -> Path:
+    """The folder of that name, or else the hub's repository, with the matching files fetched."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or path.is_absolute() or str(name).startswith("."):
+        raise FileNotFoundError(f"{name} is not a folder. Give a folder or a hub name.")
+    from huggingface_hub import snapshot_download, utils  # slow to import; a folder needs none
+
+    class LateBar(utils.tqdm):  # a cached model shows no progress bar
+        __init__ = partialmethod(utils.tqdm.__init__, delay=1)  # type: ignore
+
+    try:  # Offline, this falls back on its cache. Mistral's "consolidated" files are a second copy.
+        wanted = {"allow_patterns": list(patterns), "ignore_patterns": "consolidated*"}
+        return Path(snapshot_download(str(name), tqdm_class=LateBar, **wanted))  # type: ignore
+    except Exception as error:  # the hub's errors share no base class
+        raise FileNotFoundError(
+            f"{str(name)!r} is not a folder, and the Hugging Face hub did not supply it. Check the "
+            "name and the network; for a gated model, accept its terms and run `hf auth login`. "
+            f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+        ) from error
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not path.is_file():
+        if required:
+            raise FileNotFoundError(f"{path} is missing. Give a folder in Hugging Face's format.")
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()).items())  # from bytes, any BOM is understood
+    except (ValueError, AttributeError) as error:
+        raise ValueError(f"{path} is not a JSON object ({error}). Mend or replace it.") from None

@@ -1,0 +1,67 @@
+"""The plain data that goes into the engine with a request, and that comes back out."""
+
+import os
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """A PEFT adapter. Name and id are labels for you: the engine knows adapters by content."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike  # a folder or a hub name
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRARequest's files, read and checked."""
+
+    digest: bytes
+    # The base weight's name -> A [rank, in_features] and B [out_features, rank], B times the scale
+    matrices: dict[str, tuple[np.ndarray, np.ndarray]] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float  # the raw model's, before masks, penalties and temperature
+    rank: int  # 1 is the likeliest token
+    decoded_token: str | None
+
+
+@dataclass
+class CompletionOutput:
+    """One of a request's `n` samples, from its start until now."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+    finish_reason: str | None  # "stop", "length" or "abort"
+    stop_reason: str | int | None  # the stop string or stop token, or why a grammar failed
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int  # prompt tokens that the prefix cache supplied
+
+
+@dataclass
+class Stats:
+    """Counts since start-up, and the state of the block pool now."""
+
+    steps: int = 0
+    preemptions: int = 0
+    cached_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    free_blocks: int = 0
+    total_blocks: int = 0
