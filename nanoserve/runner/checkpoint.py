@@ -1,0 +1,55 @@
+"""Where weights come from: safetensors files, single or sharded, or random numbers."""
+
+import os
+import zlib
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from nanoserve.files import locate, read_json
+from nanoserve.runner.weights import Weights
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The file is mapped, not read: a tensor takes memory only once it is used."""
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{path} is missing. Only safetensors weights are read, not .bin or GGUF: download it "
+            "again, or convert the model with `save_pretrained`."
+        )
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or cut off ({error}). Download it again.") from None
+
+
+def read_checkpoint(model: str | os.PathLike, weights: Weights) -> dict[str, Tensor]:
+    """Every tensor that `weights` needs, checked."""
+    folder = locate(model, ["config.json", "*.safetensors", INDEX])
+    files = {SINGLE}
+    if not (folder / SINGLE).exists() and (folder / INDEX).exists():
+        files = set(map(str, read_json(folder / INDEX).get("weight_map", {}).values()))
+    for file in files:
+        if Path(file).name != file:
+            raise ValueError(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
+    tensors = weights.check(
+        item for f in sorted(files) for item in read_tensors(folder / f).items()
+    )
+    if missing := sorted(weights.by_name.keys() - tensors.keys()):
+        raise ValueError(
+            f"{folder} lacks {len(missing)} tensor(s), {missing[0]!r} for one. Download it again."
+        )
+    return tensors
+
+
+def dummy_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
+    """Seeded by name, so that every rank and every run makes up the same model."""
+    if name.endswith("norm.weight"):
+        return torch.ones(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape).uniform_(-0.04, 0.04, generator=generator).bfloat16()
