@@ -1,0 +1,1 @@
+"""Mirrors the running requests beside one device. Owns `ModelWorkerBatch` and the memory."""

@@ -1,0 +1,59 @@
+"""The device's memory: how much is free, how much a piece of work needs, and giving it back."""
+
+import ctypes
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+# What a CPU pretends to have beside the weights. Pages of the cache cost nothing until written.
+CPU_MEMORY = 4 * 2**30
+
+
+def available(device: torch.device, share: float, used: int) -> int:
+    """The bytes left of `share` of the device, of which we have taken `used` already."""
+    if device.type != "cuda":
+        return int(share * CPU_MEMORY)
+    free, total = torch.cuda.mem_get_info(device)
+    return min(int(share * total) - used, free)  # a trainer may hold some of our share
+
+
+def peak_of(work: Callable[[], Any], device: torch.device) -> int:
+    """The most bytes that `work` holds at once."""
+    if device.type != "cuda":
+        with Tracker() as tracker:
+            work()
+        return tracker.peak
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def empty_cache(device: torch.device) -> None:
+    """Freed memory stays with its allocator, PyTorch's or glibc's, until it is asked for."""
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # one for each stream that a capture has used
+        torch.cuda.empty_cache()
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+class Tracker(TorchFunctionMode):
+    """Counts the tensors that are made under it, as the CPU's allocator keeps no statistics."""
+
+    def __init__(self) -> None:
+        self.sizes: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # by live storage
+        self.peak = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
+        for tensor in result if isinstance(result, tuple) else (result,):
+            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in given:
+                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+                self.peak = max(self.peak, sum(self.sizes.values()))
+        return result
