@@ -1,0 +1,1 @@
+"""Decides what runs next. Owns the requests, the blocks and `ScheduleBatch`; has no tensors."""

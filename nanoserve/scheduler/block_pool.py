@@ -1,0 +1,90 @@
+"""Who holds each block of the KV cache, and which blocks can be found again by their content.
+
+A block is in one of three states:
+
+    in use   requests hold it; `users` counts them, and the last to leave frees it
+    cached   nobody holds it, but its hash still finds it, until it is evicted
+    empty    nobody holds it, and nothing finds it
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from nanoserve.scheduler.request import Request
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int, block_size: int, enable_caching: bool) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.enable_caching = enable_caching
+        self.users: dict[int, int] = {}
+        self.cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self.emptied: list[int] = []
+        self.num_touched = 0  # blocks from here on were never used, so a CPU has not paid for them
+        self.block_of: dict[bytes, int] = {}
+        self.hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return self.num_blocks - len(self.users)
+
+    def allocate(self) -> int:
+        if self.emptied:
+            block = self.emptied.pop()
+        elif self.num_touched < self.num_blocks:
+            block, self.num_touched = self.num_touched, self.num_touched + 1
+        else:
+            block, _ = self.cached.popitem(last=False)
+            del self.block_of[self.hash_of.pop(block)]
+        self.users[block] = 1
+        return block
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.cached.pop(block, None)
+            self.users[block] = self.users.get(block, 0) + 1
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(
+            blocks
+        ):  # so a prefix is evicted from its end, and the rest is of use
+            self.users[block] -= 1
+            if not self.users[block]:
+                del self.users[block]
+                if block in self.hash_of:
+                    self.cached[block] = None
+                else:
+                    self.emptied.append(block)
+
+    def find_prefix(self, request: Request) -> list[int]:
+        """Blocks that hold the request's start. Its last token is left out, to yield logits."""
+        blocks: list[int] = []
+        for index in range((len(request.token_ids) - 1) // self.block_size * self.enable_caching):
+            if (block := self.block_of.get(self._hash(request, index))) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def publish(self, request: Request, num_tokens: int) -> None:
+        """Let others find the full blocks among the first `num_tokens`, which exclude drafts.
+
+        This happens when they are scheduled, before they are computed, so requests that arrive
+        together share them. It is safe because each layer writes the whole batch's K and V before
+        attending, preemption comes before admission, and a failed step resets the pool.
+        """
+        while self.enable_caching and request.num_published < num_tokens // self.block_size:
+            digest = self._hash(request, request.num_published)
+            if digest not in self.block_of:
+                block = self.block_of[digest] = request.block_ids[request.num_published]
+                self.hash_of[block] = digest
+            request.num_published += 1
+
+    def _hash(self, request: Request, index: int) -> bytes:
+        """K and V depend on the adapter and on all earlier tokens, so hashes form a chain."""
+        hashes, size = request.block_hashes, self.block_size
+        if index == len(hashes):
+            parent = hashes[-1] if hashes else request.adapter.digest if request.adapter else b""
+            tokens = array("i", request.token_ids[index * size : (index + 1) * size])
+            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+        return hashes[index]
