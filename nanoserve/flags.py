@@ -1,0 +1,87 @@
+"""The command's flags. Most are made from the options of EngineConfig and SamplingParams."""
+
+import argparse
+import dataclasses
+import json
+import secrets
+from typing import Any, NoReturn
+
+from nanoserve.checks import kind_of, naming
+from nanoserve.config import EngineConfig
+from nanoserve.prompt_file import read_text
+from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
+
+# Where the command differs from the library: it should give a whole, sensible answer.
+DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see --help)")
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    about = "Generate text. Replies go to standard output, and all else to standard error."
+    parser = Parser("python -m nanoserve.generate", description=about, allow_abbrev=False)
+    parser.usage = "%(prog)s [options] [PROMPT ...]"
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="PROMPT", help="without one, standard input is the prompt")
+    add("--model", default=MODEL, help="a hub name or a folder (default: %(default)s)")
+    add("--input", metavar="FILE", help="a prompt on each line, or JSON Lines; - is standard input")
+    add("--input-format", choices=["text", "jsonl"], help="by default the file's name decides")
+    add("--output", metavar="FILE", help="write JSON Lines in place of text; - is standard output")
+    add("--raw", action="store_true", help="do not wrap prompts in the chat template")
+    add("--seed", type=int, metavar="N", help="make the run repeatable")
+    add("--explain", action="store_true", help="show the memory plan, and each step's batches")
+    add = _add_options(parser, "sampling", SamplingParams)
+    add("--stop", action="append", metavar="TEXT", help="stop at this text; may be repeated")
+    add("--stop-token-ids", type=int, action="append", metavar="N", help="may be repeated")
+    add("--logit-bias", type=token_biases, metavar="JSON", help='by token id: {"42": -5}')
+    add("--regex", help="the reply must match this")
+    add("--json-schema", metavar="FILE", help="the reply must be JSON of this schema, or {...}")
+    add = _add_options(parser, "engine", EngineConfig)
+    add("--num-speculative-tokens", type=int, metavar="N", help="verify N n-gram drafts a step")
+    add("--lora", metavar="ADAPTER", help="a PEFT adapter, as a folder or a hub name")
+    return parser.parse_intermixed_args(argv)
+
+
+def _add_options(parser: Parser, title: str, options: Any) -> Any:
+    add = parser.add_argument_group(title).add_argument
+    for field in dataclasses.fields(options):
+        if field.metadata and field.name not in ("seed", "enable_lora"):
+            kind, default = kind_of(field), DEFAULTS.get(field.name, field.default)
+            choices = "|".join(field.metadata["limits"]) if kind is str else "N"
+            form: Any = {"type": kind, "metavar": choices or None}
+            form = {"action": argparse.BooleanOptionalAction} if kind is bool else form
+            help = field.metadata["help"] + ("" if default is None else f" (default: {default})")
+            add("--" + field.name.replace("_", "-"), default=default, help=help, **form)
+    return add
+
+
+def token_biases(text: str) -> dict[int, float]:
+    return {int(token): bias for token, bias in dict(json.loads(text)).items()}
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    options = _pick(args, EngineConfig) | {"enable_lora": args.lora is not None}
+    if args.num_speculative_tokens is not None:
+        options["speculative_config"] = {"num_speculative_tokens": args.num_speculative_tokens}
+    return options | {"seed": secrets.randbits(63) if args.seed is None else args.seed}
+
+
+def sampling_params(args: argparse.Namespace) -> SamplingParams:
+    # The seed is the engine's, so that a prompt which is given twice gets two samples.
+    options, schema = _pick(args, SamplingParams), args.json_schema
+    del options["seed"]
+    if args.logprobs is not None and args.output is None:
+        raise ValueError("--logprobs are written only as JSON Lines. Add --output FILE.")
+    if args.regex is not None or schema is not None:
+        schema = read_text(schema) if schema and not schema.startswith("{") else schema
+        with naming("--regex and --json-schema"):
+            options["structured_outputs"] = StructuredOutputsParams(regex=args.regex, json=schema)
+    return SamplingParams(**options)
+
+
+def _pick(args: argparse.Namespace, options: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(args).items() if key in options.__dataclass_fields__}
