@@ -23,21 +23,19 @@ MAX_IN_PLACE = 8  # up to this many queries, a sequence (decode, drafts) is not 
 class Bags(NamedTuple):
     """Indices for the queries that read in place. A page here is one head's look at one block."""
 
-    heads: Tensor  # [num_bags]: rows of the query, seen as [num_tokens * num_heads, head_dim]
-    page_counts: Tensor  # [num_bags]
-    page_bags: Tensor  # [num_pages]: which bag each page belongs to
-    page_heads: Tensor  # [num_pages]
-    key_rows: Tensor  # [num_pages, head_dim]
+    heads: Tensor  # [num_heads_read]: rows of the query, seen as [num_tokens * num_heads, head_dim]
+    page_heads: Tensor  # [num_pages]: the same, once for each page
+    key_bags: tuple[Tensor, Tensor]  # rows [num_pages * head_dim], and where each bag starts
+    value_bags: tuple[Tensor, Tensor]  # rows [num_pages * block_size], and where each bag starts
     unwritten: Tensor  # [num_pages, block_size]
-    value_rows: Tensor  # [num_pages * block_size]
-    value_starts: Tensor  # [num_bags]
+    runs: list[tuple[int, int]]  # heads with equally many pages share a softmax: (heads, width)
 
 
 class Plan(NamedTuple):
     """Made once a step, used by every layer."""
 
     bags: Bags | None
-    prompts: list[tuple[slice, Tensor, int]]  # its queries, its blocks, its length
+    prompts: list[tuple[slice, Tensor, int, Tensor | None]]  # queries, blocks, length and mask
 
 
 def plan_attention(
@@ -48,25 +46,31 @@ def plan_attention(
     query_lens = query_starts.diff()
     prompts = []
     for seq in (query_lens > MAX_IN_PLACE).nonzero().flatten().tolist():
-        length, queries = int(seq_lens[seq]), slice(*query_starts[seq : seq + 2].tolist())
-        prompts.append((queries, block_table[seq, : -(-length // block_size)], length))
+        start, count, length = int(query_starts[seq]), int(query_lens[seq]), int(seq_lens[seq])
+        blocks, mask = block_table[seq, : -(-length // block_size)], None
+        if count < length:  # SDPA's `is_causal` is right only for queries that start at position 0
+            mask = query.new_full((count, length), -torch.inf).triu_(length - count + 1)
+        prompts.append((slice(start, start + count), blocks, length, mask))
     if len(prompts) == len(seq_lens):
         return Plan(None, prompts)
 
-    seqs, places, _ = _spread(query_lens * (query_lens <= MAX_IN_PLACE) * num_heads)  # [num_bags]
-    heads = query_starts[seqs] * num_heads + places
-    lengths = (seq_lens - query_lens)[seqs] + places // num_heads + 1
+    seqs, places, _ = _spread(query_lens * (query_lens <= MAX_IN_PLACE) * num_heads)
+    lengths, order = ((seq_lens - query_lens)[seqs] + places // num_heads + 1).sort(stable=True)
+    seqs, heads = seqs[order], (query_starts[seqs] * num_heads + places)[order]
     counts = (lengths - 1) // block_size + 1
-    bags, pages, starts = _spread(counts)  # [num_pages]
-    blocks = block_table[seqs[bags], pages][:, None]
-    kv_heads = (heads % num_heads // (num_heads // num_kv_heads))[bags, None]
+    owners, pages, starts = _spread(counts)  # [num_pages]
+    blocks = block_table[seqs[owners], pages][:, None]
+    kv_heads = (heads % num_heads // (num_heads // num_kv_heads))[owners, None]
     dims, offsets = (torch.arange(n, device=keys.device) for n in (head_dim, block_size))
-    key_rows = (blocks * num_kv_heads + kv_heads) * head_dim + dims
-    unwritten = offsets >= (lengths[bags] - pages * block_size)[:, None]
+    key_rows = ((blocks * num_kv_heads + kv_heads) * head_dim + dims).flatten()
+    key_bags = key_rows, torch.arange(0, len(key_rows), head_dim, device=keys.device)
+    unwritten = offsets >= (lengths[owners] - pages * block_size)[:, None]
     # An unwritten slot may hold NaN, and 0 * NaN is NaN. So point it at its page's first slot.
     value_rows = (blocks * block_size + offsets * ~unwritten) * num_kv_heads + kv_heads
     value_bags = value_rows.flatten(), starts * block_size
-    return Plan(Bags(heads, counts, bags, heads[bags], key_rows, unwritten, *value_bags), prompts)
+    widths, sizes = (counts * block_size).unique_consecutive(return_counts=True)
+    runs = list(zip(sizes.tolist(), widths.tolist()))
+    return Plan(Bags(heads, heads[owners], key_bags, value_bags, unwritten, runs), prompts)
 
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
@@ -74,40 +78,26 @@ def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> 
     if plan.bags is not None:
         result = _attend_in_place(query.flatten(0, 1), keys, values, plan.bags)
         out.flatten(0, 1).index_copy_(0, plan.bags.heads, result)
-    for queries, blocks, length in plan.prompts:
-        # Each is [1, heads, tokens, head_dim].
-        q = query[queries].transpose(0, 1)[None]
+    for queries, blocks, length, mask in plan.prompts:
+        q = query[queries].transpose(0, 1)[None]  # q, k and v are [1, heads, tokens, head_dim]
         k, v = (c[blocks].flatten(0, 1)[:length].transpose(0, 1)[None] for c in (keys, values))
-        num_cached = length - q.shape[2]
-        # `is_causal` skips the hidden half, but is right only when queries start at position 0.
-        mask = (
-            q.new_full((q.shape[2], length), -torch.inf).triu_(num_cached + 1)
-            if num_cached
-            else None
-        )
-        result = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=not num_cached, enable_gqa=True
-        )
-        out[queries] = result[0].transpose(0, 1)
+        q = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        out[queries] = q[0].transpose(0, 1)
     return out
 
 
 def _attend_in_place(query: Tensor, keys: Tensor, values: Tensor, bags: Bags) -> Tensor:
     _, block_size, _, head_dim = keys.shape
-    key_table = keys.permute(0, 2, 3, 1).view(-1, block_size)
+    key_table, value_table = keys.permute(0, 2, 3, 1).view(-1, block_size), values.flatten(0, 2)
     q = (query * head_dim**-0.5).index_select(0, bags.page_heads)  # [num_pages, head_dim]
-    scores = F.embedding_bag(bags.key_rows, key_table, mode="sum", per_sample_weights=q).float()
+    scores = torch.embedding_bag(key_table, *bags.key_bags, per_sample_weights=q.view(-1))[0]
     scores.masked_fill_(bags.unwritten, -torch.inf)  # [num_pages, block_size]
-
-    # A softmax over each bag's pages.
-    peaks = torch.segment_reduce(scores.amax(1), "max", lengths=bags.page_counts, unsafe=True)
-    weights = scores.sub_(peaks.index_select(0, bags.page_bags)[:, None]).exp_()
-    totals = torch.segment_reduce(weights.sum(1), "sum", lengths=bags.page_counts, unsafe=True)
-    weights = weights.div_(totals.index_select(0, bags.page_bags)[:, None]).to(values.dtype)
-    return F.embedding_bag(
-        bags.value_rows, values.view(-1, head_dim), bags.value_starts,
-        mode="sum", per_sample_weights=weights.view(-1),
-    )  # fmt: skip
+    start = 0
+    for count, width in bags.runs:
+        run = scores.as_strided((count, width), (width, 1), start)
+        torch.softmax(run, 1, out=run)
+        start += count * width
+    return torch.embedding_bag(value_table, *bags.value_bags, per_sample_weights=scores.view(-1))[0]
 
 
 def _spread(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:

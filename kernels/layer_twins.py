@@ -10,7 +10,10 @@ from torch import Tensor
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = x + residual
-    return torch.rms_norm(total, weight.shape, weight, eps), total
+    # On a CPU, torch.rms_norm is a longer chain of calls than this one.
+    length = torch.linalg.vector_norm(total, dim=1, keepdim=True, dtype=torch.float32)
+    scale = torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[1]).rsqrt_()
+    return (total * scale).mul_(weight).to(x.dtype), total
 
 
 def rope_and_write_kv(
@@ -19,16 +22,17 @@ def rope_and_write_kv(
 ) -> Tensor:  # fmt: skip
     """No slot may be -1 here: only CUDA graphs pad, and they use the Triton kernels."""
     _, block_size, num_kv_heads, head_dim = keys.shape
-    qk, v = qkv[:, :-num_kv_heads], qkv[:, -num_kv_heads:]
+    heads = qkv.shape[1] - 2 * num_kv_heads, num_kv_heads, num_kv_heads
     if norm is not None:
-        qk = torch.rms_norm(qk, (head_dim,), None, eps)
-        qk[:, :-num_kv_heads] *= norm[0]
-        qk[:, -num_kv_heads:] *= norm[1]
-    qk = (qk * cos).addcmul_(qk.roll(head_dim // 2, dims=2), sin).to(qkv.dtype)
-    where = slots // block_size, slots % block_size
-    keys.index_put_(where, qk[:, -num_kv_heads:])
-    values.index_put_(where, v)
-    return qk[:, :-num_kv_heads].contiguous()
+        q, k, v = qkv.split_with_sizes(heads, 1)
+        q, k = (torch.rms_norm(x, (head_dim,), weight, eps) for x, weight in zip((q, k), norm))
+        qkv = torch.cat([q, k, v], dim=1)
+    # V is turned too, and that is thrown away: it is cheaper than cutting it off first.
+    turned = (qkv * cos).addcmul_(qkv.roll(head_dim // 2, 2), sin).to(qkv.dtype)
+    q, k, _ = turned.split_with_sizes(heads, 1)
+    keys.index_put_((slots // block_size, slots % block_size), k)
+    values.flatten(0, 1).index_copy_(0, slots, qkv[:, -num_kv_heads:])
+    return q.contiguous()
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:

@@ -39,20 +39,21 @@ class Weight:
     def load(self, name: str, tensor: Tensor) -> None:
         """Copy one piece in. On a GPU that is in place, so captured graphs stay valid."""
         if self.data.is_meta:
-            self.data = torch.empty_like(self.data, device="cpu")
+            self._allocate("cpu")
         self.data[self.spans[name]] = self.pieces[name].cut(tensor.detach())
         self.missing.discard(name)
 
     def move(self, device: torch.device) -> None:
-        self.data = (
-            torch.empty_like(self.data, device=device)
-            if self.data.is_meta
-            else self.data.to(device)
-        )
+        if self.data.is_meta:
+            self._allocate(device)
+        self.data = self.data.to(device)
+
+    def _allocate(self, device: torch.device | str) -> None:
+        self.data = torch.empty(self.data.shape, dtype=self.data.dtype, device=device)
 
     def release(self) -> None:
         self.missing = set(self.pieces)
-        self.data = torch.empty_like(self.data, device="meta")
+        self._allocate("meta")
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +94,7 @@ class Linear(Weight):
         if self.may_pack and not self.missing:
             self.packed = _pack(self.data)
             if self.packed is not None and not self.keep_plain:
-                self.data = torch.empty_like(self.data, device="meta")
+                self._allocate("meta")
 
     def move(self, device: torch.device) -> None:
         if self.packed is None:
