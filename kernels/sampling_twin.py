@@ -6,7 +6,6 @@ from torch import Tensor
 
 from nanoserve.kernels import noise
 
-
 # Logits per slice of rows. Temporaries of this size stay in the CPU's cache, and malloc reuses
 # them. Larger ones come fresh from the system each time, and page faults outweigh the arithmetic.
 SLICE = 2**18

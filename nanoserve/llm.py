@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 from torch import Tensor
@@ -33,8 +34,9 @@ class LLM:
         *, use_tqdm: bool = True, lora_request: Adapters = None,
     ) -> list[RequestOutput]:  # fmt: skip
         """Complete each prompt. Params and adapters may be lists, one for each."""
-        many = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], int))
-        batch: Any = prompts if many else [prompts]
+        batch: Any = prompts
+        if not isinstance(prompts, list | tuple) or (prompts and isinstance(prompts[0], Number)):
+            batch = [prompts]
         params = _one_each("sampling_params", sampling_params, len(batch))
         adapters = _one_each("lora_request", lora_request, len(batch))
         jobs = []

@@ -3,7 +3,8 @@
 import ctypes
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +41,19 @@ def empty_cache(device: torch.device) -> None:
         torch.cuda.empty_cache()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+@contextmanager
+def advice_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # only a GPU raises the more precise OutOfMemoryError
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            options = "num_kv_blocks, max_num_seqs or max_num_batched_tokens"
+            raise ValueError(
+                f"Out of memory. Lower {options}, or the model's size. {error}"
+            ) from None
+        raise
 
 
 class Tracker(TorchFunctionMode):

@@ -25,7 +25,7 @@ CPU_LIMITS: tuple[int, int] | None = (2, 2)  # requests and tokens; None asks fo
 
 def start(worker: TpModelWorker) -> None:
     runner = worker.runner
-    with worker.on_device():
+    with worker.on_device(), memory.advice_on_failure():
         place_weights(worker)
         runner.load_weights()
 
