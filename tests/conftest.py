@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when first imported, and transformers imports it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--stress", type=int, default=300, help="requests in the stress test")
+    add("--toy", action="store_true", help="run the benchmarks at a size that measures nothing")
+    add("--model", default=tiny.SMOLLM2, help="the model for the CPU benchmarks")
+    add("--lab-results", metavar="FILE", help="write the labs' results as JSON")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A tiny random Llama, with a tokenizer and a chat template."""
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def adapters(folder, tmp_path_factory):
+    """Three PEFT adapters for `folder`, of different ranks, projections and layers."""
+    shapes = [
+        {"r": 4, "target_modules": tiny.PROJECTIONS},
+        {"r": 16, "target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
+        {"r": 3, "target_modules": ["k_proj", "o_proj", "down_proj"]},
+    ]
+    root = tmp_path_factory.mktemp("adapters")
+    return [tiny.save_adapter(folder, root / str(i), i, **s) for i, s in enumerate(shapes)]
+
+
+@pytest.fixture(scope="session")
+def solo(folder):
+    """Token ids of a request that runs alone, with every scheduling feature off."""
+    with tiny.engine(folder, enable_prefix_caching=False, enable_lora=True) as llm:
+        yield lambda prompt, params, lora=None: tiny.tokens(llm, [prompt], params, lora)[0]

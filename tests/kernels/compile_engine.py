@@ -1,0 +1,79 @@
+"""Compiles the launches of a real engine for a GPU that is not there, and prints what came out.
+
+    python -m tests.kernels.compile_engine 90 bfloat16
+
+It needs a process of its own, because Triton either interprets or compiles.
+"""
+
+import json
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from nanoserve import SamplingParams
+from nanoserve.config import EngineConfig
+from nanoserve.kernels import attention, backend, sampling
+from nanoserve.runner import linear, model_runner
+from nanoserve.worker import warmup
+from tests import tiny
+from tests.kernels.triton_internals import StandInDriver, describe
+
+PROCESSORS = 16  # few, so that a small batch can fill the chip and reach unsplit decode
+SHAPES = {
+    64: {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3},
+    80: {"num_attention_heads": 8, "num_key_value_heads": 8},
+    96: {"model_type": "qwen2", "num_attention_heads": 28, "num_key_value_heads": 4},
+    128: {},
+    256: {"num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262144},
+}
+
+
+def pretend(capability, dtype):
+    """No kernel runs, so values mean nothing: skip the weights and the matrix products too."""
+    resolve, sample = EngineConfig.resolve, sampling.sample
+    backend._start_interpreter = lambda: None
+    attention.describe_chip = lambda device: (capability // 10, PROCESSORS)
+    EngineConfig.resolve = lambda *args: replace(resolve(*args), dtype=dtype)
+    warmup.CPU_LIMITS = None
+    sampling.sample = lambda *args: sample(*args).fill_(5)
+    model_runner.ModelRunner.load_weights = lambda self: [
+        w.missing.clear() for w in self.weights.all
+    ]
+    linear.Linear.__call__ = lambda self, x, mask=None: x.new_empty(len(x), len(self.data))
+    return StandInDriver(capability)
+
+
+def varied_workload(llm):
+    settings = [{}, {"temperature": 0}, {"top_k": 1}, {"top_p": 0.5, "repetition_penalty": 2}]
+    for count in 1, 2, 3, 16, 17:
+        prompts = [tiny.prompt(1 + (37 * i + count**2) % 300, i) for i in range(count)]
+        params = [SamplingParams(max_tokens=3 + i, **settings[i % 4]) for i in range(count)]
+        tiny.tokens(llm, prompts, params)
+
+
+def main(capability, dtype, head_dims=SHAPES, fault=None):
+    driver, report = pretend(capability, dtype), {"kernels": [], "late": []}
+    if fault == "skip a variant":
+        warmup.compile_kernels = lambda worker: None
+    if fault == "huge tiles":
+        plan = attention.plan_attention
+        attention.plan_attention = lambda *args: plan(*args)._replace(columns=512)
+    for head_dim in head_dims:
+        with tempfile.TemporaryDirectory() as folder:
+            shape = tiny.QWEN3_06B | SHAPES[head_dim] | {"head_dim": head_dim}
+            tiny.save_config(Path(folder), **shape | {"num_hidden_layers": 2})
+            options = {"max_model_len": 400, "max_num_batched_tokens": 256, "num_kv_blocks": 300}
+            llm = tiny.engine(folder, backend="triton", speculative_config=tiny.DRAFTS, **options)
+        at_start = set(driver.compiled)
+        varied_workload(llm)
+        report["late"] += [k.name for key, k in driver.compiled.items() if key not in at_start]
+    report["kernels"] = [describe(kernel) for kernel in driver.compiled.values()]
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(int(sys.argv[1]), sys.argv[2], **json.loads(sys.argv[3] if sys.argv[3:] else "{}"))

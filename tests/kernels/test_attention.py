@@ -1,0 +1,81 @@
+"""Gate 1, values: paged attention and its twin against the oracle, on odd sizes."""
+
+import pytest
+import torch
+
+from tests.kernels import oracles
+from tests.tiny import DEVICE
+
+MIXED = [(37, 37), (1, 70), (5, 23), (19, 150), (1, 1)]  # (queries, context) for each sequence
+
+
+def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_size=16):
+    """Sequences scattered over a cache in which every other slot holds NaN."""
+    counts = [-(-length // block_size) for _, length in lengths]
+    like = torch.empty(0, dtype=dtype, device=DEVICE)
+    keys, values = kernels.new_cache((sum(counts) + 2, block_size, kv_heads, head_dim), like)
+    keys.fill_(torch.nan), values.fill_(torch.nan)
+    *blocks, spare = torch.randperm(len(keys), device=DEVICE).split([*counts, 2])
+    table = spare[0].int().repeat(len(lengths), max(counts) + 1)
+    queries, expected = [], []
+    for seq, (count, length) in enumerate(lengths):
+        table[seq, : counts[seq]] = blocks[seq]
+        q = torch.randn(count, heads, head_dim).to(like)
+        k, v = torch.randn(2, length, kv_heads, head_dim).to(like)
+        positions = torch.arange(length, device=DEVICE)
+        where = blocks[seq][positions // block_size], positions % block_size
+        keys[where], values[where] = k, v
+        queries.append(q)
+        expected.append(oracles.attention(q, k, v))
+    query_lens, seq_lens = torch.tensor(lengths, device=DEVICE).T
+    starts = torch.cat([query_lens[:1] * 0, query_lens.cumsum(0)]).int()
+    query = torch.cat(queries)
+    plan = kernels.plan_attention(starts, seq_lens.int(), table, int(query_lens.max()), query, keys)
+    return (query, keys, values, plan), torch.cat(expected)
+
+
+def check(kernels, *case, **shape):
+    arguments, expected = paged_case(kernels, *case, **shape)
+    oracles.assert_close(kernels.paged_attention(*arguments), expected)
+    return arguments[-1]
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, head_dim", [(9, 3, 64), (2, 2, 80), (7, 1, 96), (4, 2, 128), (2, 1, 256)]
+)
+def test_prefill_chunks_drafts_and_decode_in_one_batch(kernels, dtype, heads, kv_heads, head_dim):
+    check(kernels, MIXED, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+
+
+@pytest.mark.parametrize("block_size", [1, 5, 256])
+def test_any_block_size(kernels, block_size):
+    check(kernels, MIXED, torch.float32, block_size=block_size)
+
+
+def test_a_group_wider_than_a_tile(kernels):
+    check(kernels, [(3, 20), (1, 9)], torch.float32, heads=40, kv_heads=1, head_dim=8)
+
+
+@pytest.mark.parametrize("processors", [1, 8, 132])
+def test_decode_and_drafts_with_and_without_split_kv(kernels, dtype, processors, monkeypatch):
+    if not kernels.transposed_keys:
+        monkeypatch.setattr("nanoserve.kernels.attention.describe_chip", lambda _: (7, processors))
+    # With 66 tokens and 5 queries, the first query sees nothing at all of the last split.
+    plan = check(kernels, [(1, 300), (5, 66), (1, 2)], dtype)
+    assert kernels.transposed_keys or plan.num_splits == {1: 1, 8: 5, 132: 16}[processors]
+
+
+def test_a_page_beyond_element_two_to_the_31(kernels):
+    """The cache is 8 GiB of address space. On a CPU only its last page is ever touched."""
+    like = torch.empty(0, dtype=torch.float16, device=DEVICE)
+    try:
+        keys, values = kernels.new_cache((2**21 + 1, 16, 1, 64), like)
+    except RuntimeError:
+        pytest.skip("cannot reserve 8 GiB")
+    last, qkv = len(keys) - 1, torch.randn(5, 4, 64).to(like)
+    slots, cos = last * 16 + torch.arange(5, device=DEVICE), torch.ones(5, 1, 64, device=DEVICE)
+    query = kernels.rope_and_write_kv(qkv, cos, cos * 0, slots, keys, values, None, 0.0)
+    tables = (torch.tensor(t, dtype=torch.int32, device=DEVICE) for t in ([0, 5], [5], [[last]]))
+    plan = kernels.plan_attention(*tables, 5, query, keys)
+    out = kernels.paged_attention(query, keys, values, plan)
+    oracles.assert_close(out, oracles.attention(*qkv.split([2, 1, 1], 1)))

@@ -1,0 +1,70 @@
+"""Gate 2: the engine's real launches compile for four chips, and compile well."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests import tiny
+
+pytestmark = tiny.needs_triton
+SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # for one program
+JOBS = {
+    "sm_75": (75, "float16", {}),
+    "sm_80": (80, "bfloat16", {}),
+    "sm_89": (89, "float16", {}),
+    "sm_90": (90, "bfloat16", {}),
+    "sm_89 fp32": (89, "float32", {"head_dims": [256]}),
+    "skip a variant": (90, "bfloat16", {"head_dims": [128], "fault": "skip a variant"}),
+    "huge tiles": (90, "bfloat16", {"head_dims": [128], "fault": "huge tiles"}),
+}
+CHIPS = [name for name in JOBS if name.startswith("sm_")]
+
+
+def compile_for(capability, dtype, options):
+    done = tiny.python("-m", "tests.kernels.compile_engine", capability, dtype, json.dumps(options))
+    return json.loads(done.stdout) | {"limit": SHARED_MEMORY[capability]}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    with ThreadPoolExecutor(2) as pool:
+        yield {name: pool.submit(compile_for, *job) for name, job in JOBS.items()}
+
+
+def too_large(report):
+    return [kernel for kernel in report["kernels"] if kernel["shared"] > report["limit"]]
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_every_kernel_compiles_and_fits_shared_memory(reports, chip):
+    report = reports[chip].result()
+    assert len({kernel["name"] for kernel in report["kernels"]}) == 6
+    assert not too_large(report)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_nothing_compiles_after_start_up(reports, chip):
+    assert reports[chip].result()["late"] == []
+
+
+def test_on_sm_90_nothing_spills(reports):
+    assert [kernel for kernel in reports["sm_90"].result()["kernels"] if kernel["spilled"]] == []
+
+
+def test_on_sm_90_attention_has_tensor_cores_and_16_byte_loads(reports):
+    kernels = [k for k in reports["sm_90"].result()["kernels"] if k["name"] == "_attention_kernel"]
+    assert len(kernels) == 5 * 3  # a prompt's, split decode and unsplit decode for each head size
+    assert sum("wgmma" in kernel["tensor_cores"] for kernel in kernels) == 5
+    for kernel in kernels:
+        assert kernel["tensor_cores"], kernel
+        assert kernel["tile_copies"] >= 2 and kernel["wide_copies"], kernel
+        assert not kernel["narrow_loads"], kernel
+
+
+def test_the_gate_catches_a_variant_that_start_up_skipped(reports):
+    assert "_attention_kernel" in reports["skip a variant"].result()["late"]
+
+
+def test_the_gate_catches_tiles_that_are_too_large(reports):
+    assert too_large(reports["huge tiles"].result())

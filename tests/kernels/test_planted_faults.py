@@ -1,0 +1,37 @@
+"""Gate 1 can fail: a copy of a kernel with one small fault does not pass its test."""
+
+import runpy
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.kernels import test_attention, test_layers
+
+pytestmark = [
+    tiny.needs_triton,
+    pytest.mark.skipif(tiny.DEVICE == "cuda", reason="a GPU does not check bounds"),
+    pytest.mark.parametrize("kernels", ["triton"], indirect=True),
+]
+
+
+def mutate(tmp_path, file, old, new):
+    source = (tiny.ROOT / "kernels" / file).read_text(encoding="utf-8")
+    assert old in source, "the kernel has changed: plant this fault in its new form"
+    (tmp_path / file).write_text(source.replace(old, new), encoding="utf-8")
+    return runpy.run_path(str(tmp_path / file))
+
+
+def test_an_off_by_one_in_the_causal_mask(kernels, tmp_path):
+    faulty = mutate(tmp_path, "attention.py", "positions[None, :] <=", "positions[None, :] <")
+    kernels = kernels._replace(paged_attention=faulty["paged_attention"])
+    with pytest.raises(AssertionError, match="not close"):
+        test_attention.test_any_block_size(kernels, 16)
+
+
+def test_a_store_without_its_mask(kernels, tmp_path):
+    faulty = mutate(tmp_path, "activation.py", "* up, mask=mask)", "* up)")
+    with pytest.raises(Exception, match="out of bounds"):
+        test_layers.test_silu_and_mul(
+            kernels._replace(silu_and_mul=faulty["silu_and_mul"]), torch.float32, 3
+        )

@@ -1,0 +1,100 @@
+"""Every use that the tests make of Triton's private names. Tried on Triton 3.6 and 3.9."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+
+def check_interpreter(monkeypatch):
+    """Refuse accesses outside a launch's tensors, and give the interpreter a right bf16 `dot`."""
+    builder, spans = interpreter.InterpreterBuilder, []
+
+    def note_spans(launch, kernel, args, kwargs):
+        spans[:] = [_span(arg) for arg in (*args, *kwargs.values()) if torch.is_tensor(arg)]
+        launch(kernel, *args, **kwargs)
+
+    def checked(method, mask_index):
+        def access(self, pointers, *args):
+            mask = np.broadcast_to(args[mask_index].data.astype(bool), pointers.data.shape)
+            used = pointers.data[mask]
+            inside = np.any([(start <= used) & (used < stop) for start, stop in spans], axis=0)
+            assert inside.all(), "out of bounds"
+            return method(self, pointers, *args)
+
+        return access
+
+    def dot(self, a, b, *rest, dot=builder.create_dot):
+        a, b = (self.cast_impl(x, tl.float32) if x.dtype == tl.bfloat16 else x for x in (a, b))
+        return dot(self, a, b, *rest)
+
+    intercept_launches(monkeypatch, note_spans)
+    monkeypatch.setattr(builder, "create_masked_load", checked(builder.create_masked_load, 0))
+    monkeypatch.setattr(builder, "create_masked_store", checked(builder.create_masked_store, 1))
+    monkeypatch.setattr(builder, "create_dot", dot)
+
+
+def _span(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+def intercept_launches(monkeypatch, handler):
+    """Have handler(launch, kernel, args, kwargs) stand in for each interpreted launch."""
+    launch = interpreter.InterpretedFunction.run
+
+    def run(kernel, *args, **kwargs):
+        return handler(launch, kernel, args, kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", run)
+
+
+class StandInDriver:
+    """Claims to be a GPU, so that ordinary launches compile for it. Nothing is run."""
+
+    def __init__(self, capability):
+        self.capability, self.compiled = capability, {}
+        triton.runtime.driver.set_active(self)
+        run = JITFunction.run
+
+        def compile_only(function, *args, warmup, **kwargs):
+            kernel = run(function, *args, warmup=True, **kwargs)
+            self.compiled[kernel.hash] = kernel
+
+        JITFunction.run = compile_only
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def describe(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", path], text=True)
+    ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
+        "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
+        # K and V are the only tiles that are copied straight to shared memory, ahead of their use.
+        "tile_copies": len(re.findall(r"async_copy_global_to_local.*x!tt.ptr<b?f16>", ir)),
+        "wide_copies": len(re.findall(r"cp\.async\.cg\.shared\.global.*0x10", ptx)),
+        "narrow_loads": len(re.findall(r"ld\.global\S*\.[bu]16\b", ptx)),
+    }
