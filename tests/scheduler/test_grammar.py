@@ -1,0 +1,120 @@
+"""Constrained decoding: a reply that the grammar ends always matches it."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from nanoserve import SamplingParams, StructuredOutputsParams
+from nanoserve.scheduler.grammar import Matcher
+from tests import tiny
+
+REGEX = r"(cats ){3,6}[0-9]{2}你好?"
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+CHOICES = ["yes", 'a "b" | c\\', "你好🌶", "a.*", "", "line\nbreak"]
+
+
+def constrained(seed=0, bias=None, n=1, **grammar):
+    outputs = StructuredOutputsParams(**grammar)
+    return SamplingParams(
+        structured_outputs=outputs, max_tokens=200, seed=seed, logit_bias=bias, n=n
+    )
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return tiny.engine(folder)
+
+
+def texts(llm, params):
+    samples = tiny.samples(llm, "hello", params)
+    assert {sample.finish_reason for sample in samples} == {"stop"}
+    return [sample.text for sample in samples]
+
+
+def test_regex(llm):
+    replies = texts(llm, constrained(n=12, regex=REGEX))
+    assert all(re.fullmatch(REGEX, text) for text in replies) and len(set(replies)) > 1
+
+
+def test_choices_are_text_not_patterns(llm):
+    params = constrained(n=100, choice=CHOICES)
+    params.temperature = 100
+    assert set(texts(llm, params)) == set(CHOICES)
+
+
+@pytest.mark.parametrize(
+    "schema", [SCHEMA, json.dumps(SCHEMA), SCHEMA | {"x-guidance": {"whitespace_pattern": "\\s*"}}]
+)
+def test_json_finishes_though_newline_is_heavily_biased(llm, schema):
+    (newline,) = llm.get_tokenizer().encode("\n", add_special_tokens=False)
+    for text in texts(llm, constrained(n=3, bias={newline: 100}, json=schema)):
+        assert json.loads(text) in ({"ok": True}, {"ok": False})
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_num_batched_tokens": 8}, {"num_kv_blocks": 30, "block_size": 4}]
+)
+def test_a_mixed_batch_with_drafts_and_a_sleep_equals_solo_runs(folder, solo, options):
+    llm = tiny.engine(folder, speculative_config=tiny.DRAFTS, **options)
+    params = [constrained(1, regex=REGEX), constrained(2, json=SCHEMA), tiny.greedy(40)] * 2
+    prompts = [f'cats cats cats {{"ok":true}} {i}' for i in range(6)]
+    for i, request in enumerate(zip(prompts, params)):
+        llm.engine.add_request(str(i), *request)
+    outputs = {output.request_id: output for _ in range(9) for output in llm.engine.step()}
+    llm.sleep(), llm.wake_up()
+    outputs |= tiny.drain(llm)
+    for i, request in enumerate(zip(prompts, params)):
+        assert outputs[str(i)].outputs[0].token_ids == solo(*request)
+    assert llm.stats().accepted_draft_tokens
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        {"regex": "(unclosed"},
+        {"regex": r"(a)\1"},
+        {"regex": "(?=a)a"},
+        {"json": "{not json"},
+        {"json": "[" * 50_000},
+        {"json": {"type": "nonsense"}},
+        {"json": {"type": "array", "uniqueItems": True}},
+        {"json": {"type": "integer", "minimum": 5, "maximum": 3}},
+        {"json": {"description": "x" * 300_000}},
+    ],
+    ids=lambda grammar: str(grammar)[:40],
+)
+def test_a_bad_grammar_is_refused_at_submission(llm, grammar):
+    with pytest.raises(ValueError, match=f"Prompt 1: The {next(iter(grammar))}"):
+        llm.generate(["a", "b"], [tiny.greedy(), constrained(**grammar)])
+    tiny.assert_idle(llm)
+
+
+def test_a_matcher_that_fails_later_ends_only_its_request(llm, solo, monkeypatch):
+    masks, calls = Matcher.masks, iter(range(100))
+
+    def failing(self, drafts):
+        if next(calls) % 3 == 2:
+            self.state.consume_token(llm.get_tokenizer().encode("!")[-1])  # not in the grammar
+        return masks(self, drafts)
+
+    monkeypatch.setattr(Matcher, "masks", failing)
+    failed, other = tiny.samples(llm, ["a", "b"], [constrained(regex=REGEX), tiny.greedy()])
+    assert failed.finish_reason == "abort" and failed.stop_reason.startswith("grammar failed")
+    assert other.token_ids == solo("b", tiny.greedy())
+    with pytest.raises(RuntimeError, match="grammar failed"):
+        list(llm.stream("a", constrained(regex=REGEX)))
+
+
+def test_llguidance_is_needed_only_on_first_use(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    llm = tiny.engine(folder)
+    assert len(tiny.tokens(llm, "a", tiny.greedy())[0]) == 16
+    with pytest.raises(ValueError, match="pip install llguidance"):
+        llm.generate("a", constrained(regex="a"))

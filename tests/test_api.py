@@ -1,0 +1,183 @@
+"""The public API: its shapes, its refusals, and an engine's life and death."""
+
+import gc
+import weakref
+from math import inf, nan
+
+import numpy as np
+import pytest
+import torch
+
+import nanoserve
+from nanoserve import LLM, SamplingParams, StructuredOutputsParams
+from tests import tiny
+
+GREEDY = tiny.greedy(6)
+
+
+@pytest.fixture
+def llm(folder):
+    return tiny.engine(folder)
+
+
+def test_only_the_public_names_are_exported():
+    assert nanoserve.__all__ == ["LLM", "LoRARequest", "SamplingParams", "StructuredOutputsParams"]
+
+
+def test_every_form_of_prompt(llm):
+    ids = llm.get_tokenizer().encode("hello world")
+    forms = ["hello world", ids, {"prompt_token_ids": ids}, list(np.array(ids))]
+    results = llm.generate(forms, GREEDY) + [llm.generate(form, GREEDY)[0] for form in forms]
+    assert all(r.outputs == results[0].outputs and r.prompt_token_ids == ids for r in results)
+    assert [r.prompt for r in results[:2]] == ["hello world", None] and results[0].finished
+    assert llm.generate([]) == []
+
+
+def test_the_step_api_reports_growing_snapshots(llm, solo):
+    params = tiny.greedy(3)
+    llm.engine.add_request("a", [5, 6], params)
+    params.max_tokens = 1  # the engine has its own copy
+    with pytest.raises(ValueError, match="another id"):
+        llm.engine.add_request("a", [7], params)
+    outputs = [output for _ in range(4) for output in llm.engine.step()]
+    expected = solo([5, 6], tiny.greedy(3))
+    assert [o.outputs[0].token_ids for o in outputs] == [expected[:n] for n in (1, 2, 3)]
+    assert [o.finished for o in outputs] == [False, False, True] and llm.stats().steps == 3
+
+
+def test_abort_running_waiting_and_unknown_requests(folder, solo):
+    llm = tiny.engine(folder, max_num_seqs=2)
+    for name in "abc":
+        llm.engine.add_request(name, [5, 6], GREEDY)
+    llm.engine.step()
+    for name in "a", "c", "c", "unknown":
+        llm.engine.abort_request(name)
+    ends = {name: output.outputs[0] for name, output in tiny.drain(llm).items()}
+    assert [ends[name].finish_reason for name in "abc"] == ["abort", "length", "abort"]
+    assert ends["b"].token_ids == solo([5, 6], GREEDY) and len(ends["a"].token_ids) == 1
+    llm.engine.add_request("a", [5], GREEDY), llm.engine.abort_request("a")
+    assert not llm.engine.has_unfinished_requests()
+    tiny.assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [[], [-1], [tiny.VOCAB], [True], [1.0], "a\ud800", None, b"ab", {"text": "a"}, {}],
+    ids=ascii,
+)
+def test_a_bad_prompt_is_named_and_nothing_is_queued(llm, bad):
+    with pytest.raises((ValueError, TypeError), match="^Prompt 1: "):
+        llm.generate([[5], bad, [6]])
+    tiny.assert_idle(llm)
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised(llm, monkeypatch):
+    monkeypatch.setattr(llm.get_tokenizer(), "encode", pytest.fail)
+    for call in llm.generate, lambda text: llm.chat([{"role": "user", "content": text}]):
+        with pytest.raises(ValueError, match="characters. Shorten"):
+            call("word " * 2_000_000)
+
+
+BAD_PARAMS = {
+    "n": [0, True, 1.0, 5000, None], "temperature": [nan, inf, -1, "0", True], "top_k": [-2, 1.5],
+    "top_p": [0, 1.1, nan], "min_p": [-0.1, 2], "seed": [2**64, "a"], "max_tokens": [0, -1, True],
+    "min_tokens": [-1, 17], "logprobs": [21, -1, True], "repetition_penalty": [0, inf],
+    "presence_penalty": [2.5], "frequency_penalty": [nan], "ignore_eos": [1, "no"],
+    "stop": ["", [3], 5, ["a"] * 65, "a" * 1025, "\udc80"], "stop_token_ids": [3, ["a"]],
+    "logit_bias": [{"3": 1}, {3: nan}, {3: -inf}, [3]], "structured_outputs": [{"regex": "a"}],
+    "best_of": [2],
+}  # fmt: skip
+BAD_OPTIONS = {
+    "device": ["gpu", "cuda:99"], "backend": ["flash"], "dtype": ["int8", None], "seed": [1.5],
+    "load_format": ["pt"], "max_model_len": [1, 513], "max_num_seqs": [0, True],
+    "max_num_batched_tokens": [-1], "block_size": [0], "num_kv_blocks": [0, 10**9],
+    "gpu_memory_utilization": [0, 1.5, nan], "enforce_eager": ["yes"], "max_loras": [0],
+    "tensor_parallel_size": [0, 3], "speculative_config": ["ngram"], "enable_sleep_mode": [False],
+    "trust_remote_code": [True],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", BAD_PARAMS)
+def test_a_bad_sampling_value_is_named(name):
+    for value in BAD_PARAMS[name]:
+        with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b"):
+            SamplingParams(**{name: value})
+
+
+@pytest.mark.parametrize("name", BAD_OPTIONS)
+def test_a_bad_engine_option_is_named(folder, name):
+    for value in BAD_OPTIONS[name]:
+        with pytest.raises((ValueError, TypeError), match=name):
+            tiny.engine(folder, **{name: value})
+
+
+def test_other_refusals(llm, folder):
+    changed, grammar = SamplingParams(), StructuredOutputsParams(regex="a")
+    changed.top_p = 7
+    refusals = {
+        "Did you mean 'temperature'": lambda: SamplingParams(temprature=1),
+        "Did you mean 'max_num_seqs'": lambda: LLM(folder, max_num_seq=1),
+        "one of ngram": lambda: LLM(folder, speculative_config={"method": "eagle"}),
+        "no bfloat16 on cpu": lambda: tiny.engine(folder, backend="triton", dtype="bfloat16"),
+        "exactly one": lambda: StructuredOutputsParams(regex="a", choice=["a"]),
+        "Drop min_tokens": lambda: SamplingParams(min_tokens=2, structured_outputs=grammar),
+        "top_p": lambda: llm.generate("a", changed),
+        "one for each": lambda: llm.generate(["a", "b"], [GREEDY]),
+        "logit_bias": lambda: llm.generate("a", SamplingParams(logit_bias={tiny.VOCAB: 1})),
+        "stop_token_ids": lambda: llm.generate("a", SamplingParams(stop_token_ids=[-1])),
+        "n must be 1": lambda: llm.stream("a", SamplingParams(n=2)),
+        "messages": lambda: llm.chat("hello"),
+        "content": lambda: llm.chat([{"role": "user", "text": "a"}]),
+        "level": lambda: llm.sleep(3),
+        "weights, kv_cache": lambda: llm.wake_up(["cache"]),
+        "request_id": lambda: llm.engine.add_request(1, "a", GREEDY),
+    }
+    for message, call in refusals.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+
+
+@pytest.mark.parametrize("major, dtype", [(7, "float16"), (8, "bfloat16")])
+def test_auto_on_a_gpu(llm, monkeypatch, major, dtype):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 5))
+    config = type(llm.engine.config)("any", device="cuda:1").resolve(llm.engine.worker.model)
+    assert (config.device, config.backend, config.dtype) == ("cuda:1", "triton", dtype)
+
+
+def test_a_closed_engine_says_so(llm):
+    with llm:
+        llm.generate("a")
+    llm.close()
+    for call in llm.stats, llm.sleep, llm.wake_up, llm.engine.step, lambda: llm.generate("a"):
+        with pytest.raises(RuntimeError, match="closed"):
+            call()
+
+
+def test_the_last_engine_to_go_unfreezes(folder):
+    baseline = gc.get_freeze_count()
+    first, second = LLM(folder, device="cpu"), LLM(folder, device="cpu")
+    lists = second.engine.worker.input_batch.spec_token_ids
+    first.close()
+    assert gc.get_freeze_count() > baseline and not any(o is lists[0] for o in gc.get_objects())
+    del second
+    assert gc.get_freeze_count() == 0
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_memory_is_given_back_without_the_collector(folder, adapters, how):
+    llm = LLM(folder, device="cpu", enable_lora=True, speculative_config=tiny.DRAFTS)
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+"), logprobs=1)
+    llm.engine.add_request("left running", "a", params, lora_request=adapters[0])
+    llm.engine.step()
+    cache = weakref.ref(llm.engine.worker.runner.cache[0][0].untyped_storage())
+    parts = [weakref.ref(part) for part in (llm.engine, llm.engine.worker, llm.engine.intake)]
+    gc.disable()
+    try:
+        if how == "close":
+            llm.close()
+            assert cache() is None
+        del llm
+        assert cache() is None and [part() for part in parts] == [None] * 3
+    finally:
+        gc.enable()

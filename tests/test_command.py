@@ -1,0 +1,233 @@
+"""The command: in this process where that is enough, and otherwise as a user runs it."""
+
+import io
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from nanoserve import flags
+from nanoserve.engine import Engine
+from nanoserve.generate import main
+from tests import tiny
+
+INPUT_V1 = tiny.ROOT / "tests/formats/input_v1.jsonl"
+FIELDS = [
+    "index",
+    "text",
+    "token_ids",
+    "logprobs",
+    "cumulative_logprob",
+    "finish_reason",
+    "stop_reason",
+]
+
+
+@pytest.fixture
+def run(folder, capsys, monkeypatch):
+    def run(*args, stdin="", status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        basics = ["--model", folder, "--device", "cpu", "--max-tokens", 6, "--no-freeze-gc"]
+        assert main([*map(str, basics + list(args))]) == status
+        out, err = capsys.readouterr()
+        if status == 2:
+            assert out == "" and err.startswith("error: ") and err.count("\n") == 1
+        return out, err
+
+    return run
+
+
+def records(run, *args, **options):
+    out, _ = run("--output", "-", "--temperature", 0, *args, **options)
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_the_readmes_first_command_on_both_back_ends_and_offline():
+    command = "-m", "nanoserve.generate", "What is the capital of France?", "--temperature", 0
+    done = tiny.python(*command)
+    assert done.stdout == "The capital of France is Paris.\n"
+    assert re.search(r"\[\S+, (torch|triton): first token in .* tokens/s\]\n$", done.stderr)
+    if not tiny.needs_triton.args[0]:  # without the template, to spare the interpreter's time
+        raw = *command[:2], "Paris is the", "--raw", "--temperature", 0, "--max-tokens", 2
+        offline = tiny.environment(HF_HUB_OFFLINE="1")
+        assert tiny.python(*raw, "--backend", "triton", env=offline).stdout == " capital of\n"
+
+
+def test_format_1_of_the_input_and_output(run, folder):
+    lines, given = records(run, "--input", INPUT_V1), INPUT_V1.read_text("utf-8").splitlines()
+    llm = tiny.engine(folder)
+    for line, record in zip(lines, map(json.loads, given), strict=True):
+        assert list(line) == [*record, *FIELDS] and line.items() >= record.items()
+        messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+        sample = llm.chat(messages, tiny.greedy(6, ignore_eos=False))[0].outputs[0]
+        assert line.items() >= vars(sample).items()
+    lines = records(run, "a", "--n", 2, "--logprobs", 0)
+    assert [line["index"] for line in lines] == [0, 1]
+    assert list(lines[0]["logprobs"][0][str(lines[0]["token_ids"][0])]) == [
+        "logprob",
+        "rank",
+        "decoded_token",
+    ]
+
+
+def test_prompts_from_arguments_a_pipe_and_a_file(run, solo):
+    assert [r["prompt"] for r in records(run, "a", "--raw", "b")] == ["a", "b"]
+    assert [r["prompt"] for r in records(run, stdin="a\nb\n")] == ["a\nb"]
+    text = '{"prompt": "a"}\n\n b\u2028c \n'
+    assert [r["prompt"] for r in records(run, "--input", "-", stdin=text)] == [
+        '{"prompt": "a"}',
+        " b\u2028c ",
+    ]
+    (record,) = records(run, "--input", "-", "--input-format", "jsonl", "--raw", stdin=text[:16])
+    assert record["token_ids"] == solo("a", tiny.greedy(6))
+
+
+def test_text_goes_out_in_order_and_streaming_changes_nothing(run):
+    options = "--temperature", 0, "--regex", "[a-z你]{2,9}"
+    texts = [record["text"] for record in records(run, "a", "b", "c", *options[2:])]
+    assert run("a", "b", "c", *options)[0] == "".join(text + "\n\n" for text in texts)
+    assert run("b", *options)[0] == texts[1] + "\n"
+
+
+def test_only_a_seed_makes_a_run_repeatable(run):
+    outputs = [run("a", "--temperature", 2, *seed)[0] for seed in [("--seed", 1)] * 2 + [()] * 2]
+    assert outputs[0] == outputs[1] and len(set(outputs)) == 3
+
+
+def test_flags_reach_the_engine(run, adapters, solo, tmp_path):
+    (record,) = records(run, "a", "--raw", "--lora", adapters[0].lora_path)
+    assert record["token_ids"] == solo("a", tiny.greedy(6), adapters[0])
+    (record,) = records(run, "a", "--logit-bias", '{"9": 99}', "--stop-token-ids", 9)
+    assert record["stop_reason"] == 9
+    (schema := tmp_path / "schema.json").write_text('{"const":\r\n"你"}', encoding="utf-16")
+    for source in schema, '{"const": "你"}':
+        assert json.loads(run("a", "--json-schema", source, "--max-tokens", 20)[0]) == "你"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["prompts.txt", "PROMPTS.JSONL"])
+def test_a_file_reads_the_same_however_it_was_saved(run, tmp_path, encoding, name):
+    path, lines = tmp_path / name, INPUT_V1.read_text("utf-8").splitlines()
+    path.write_bytes(INPUT_V1.read_bytes())
+    expected = records(run, "--input", path)
+    for ending in "\r\n", "\r":
+        text = "\ufeff" * (encoding == "utf-16-be") + ending + f"{ending} {ending}".join(lines)
+        path.write_bytes(text.encode(encoding))
+        assert records(run, "--input", path) == expected
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        (b'{"prompt": "a"', "not JSON"),
+        (b'"a"', "type dict"),
+        (b'{"promt": "a"}', "Did you mean 'prompt'"),
+        (b'{"prompt": "a", "messages": []}', "either"),
+        (b'{"prompt": 5}', "type str"),
+        (b'{"prompt": "a", "id": NaN}', "not JSON"),
+        (b'{"prompt": "\\ud800"}', "surrogate"),
+        (b'{"messages": [{"role": "user"}]}', "content"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b'{"prompt": "' + b"z " * 600 + b'"}', "max_model_len=512"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_is_named_before_any_work_and_the_output_is_kept(run, tmp_path, line, message):
+    (source := tmp_path / "in.jsonl").write_bytes(b'{"prompt": "a"}\r\n\r\n' + line)
+    (output := tmp_path / "out.jsonl").write_text("earlier results")
+    _, err = run("--input", source, "--output", output, status=2)
+    assert "in.jsonl, line 3" in err and message in err and output.read_text() == "earlier results"
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        ([], "no prompt"),
+        (["a", "--temprature", 1], "--temprature"),
+        (["a", "--top-p", "nan"], "top_p"),
+        (["a", "--top-k", "x"], "--top-k"),
+        (["a", "--model", "./absent"], "not a folder"),
+        (["a", "--device", "cuda:99"], "device='cpu'"),
+        (["a", "--regex", "("], "regex"),
+        (["a", "--logprobs", 1], "--output"),
+        (["a", "--logit-bias", "[1]"], "--logit-bias"),
+        (["a", "--output", "absent/out.jsonl"], "absent/out.jsonl"),
+        (["a", "--input", INPUT_V1], "not both"),
+        (["--input", "absent.txt"], "absent.txt"),
+        (["--input", INPUT_V1, "--raw"], "line 2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_gives_one_line(run, args, message):
+    assert message in run(*args, status=2)[1]
+
+
+def test_the_input_is_never_overwritten(run, tmp_path):
+    (path := tmp_path / "a.txt").write_text("hello")
+    run("--input", path, "--output", tmp_path / "." / "a.txt", status=2)
+    assert path.read_text() == "hello"
+
+
+def test_model_output_cannot_drive_the_terminal(run):
+    pattern = "--regex", "a\x1b\\[2J\r\x9b\tb", "--max-tokens", 30
+    assert run("a", *pattern)[0] == "a\\x1b[2J\\r\\x9b\tb\n"
+    out, err = run("a", *pattern, "--output", "-", "--explain")
+    assert json.loads(out)["text"] == "a\x1b[2J\r\x9b\tb" and not set(out + err) & set("\x1b\x9b\r")
+
+
+def test_ctrl_c_keeps_results_that_finished_out_of_order(run, tmp_path, monkeypatch):
+    def step(engine, step=Engine.step):
+        if engine.stats().steps == 4:
+            raise KeyboardInterrupt
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", step)
+    args = "--raw", "--ignore-eos", "--max-model-len", 12, "--output", tmp_path / "out"
+    run("a", "z" * 9, *args, status=130)
+    assert json.loads((tmp_path / "out").read_text("utf-8"))["prompt"] == "z" * 9
+
+
+@tiny.needs_linux
+@pytest.mark.parametrize("ending, status", [("ctrl-c", 130), ("closed pipe", 141)])
+def test_a_real_process_ends_quietly_in_an_ascii_locale(folder, ending, status):
+    command = [sys.executable, "-m", "nanoserve.generate", "--model", folder, "--input", "-"]
+    command += ["--output", "-", "--max-num-seqs", "1", "--max-tokens", "50", "--device", "cpu"]
+    env = tiny.environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=env, **pipes) as process:
+        process.stdin.write("你好\n".encode() * 2000)
+        process.stdin.close()
+        assert json.loads(process.stdout.readline())["prompt"] == "你好"
+        process.send_signal(signal.SIGINT) if ending == "ctrl-c" else process.stdout.close()
+        err = process.stderr.read().decode()
+    assert process.returncode == status and "Error" not in err and "Traceback" not in err
+
+
+def test_explain_shows_the_three_batches_within_80_columns(run):
+    options = "--num-kv-blocks", 5, "--num-speculative-tokens", 2, "--logit-bias", '{"70": 99}'
+    _, err = run(*["z" * 20] * 4, "--raw", "--explain", "--max-tokens", 30, *options)
+    assert max(map(len, err.splitlines()[:-1])) <= 80
+    for sign in (
+        "ScheduleBatch",
+        "add r0",
+        "token_ids[36]",
+        "(16 cached)",
+        "PREEMPTED",
+        "2 accepted",
+        "[*0123]",
+    ):
+        assert sign in err
+
+
+def test_help_lists_every_option(capsys):
+    with pytest.raises(SystemExit):
+        flags.parse(["--help"])
+    shown = capsys.readouterr().out
+    assert all(
+        "--" + name.replace("_", "-") in shown
+        for name in vars(flags.parse([]))
+        if name != "prompts"
+    )
