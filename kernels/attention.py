@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 def describe_chip(device: torch.device) -> tuple[int, int]:
-    """Major compute capability and number of multiprocessors. The interpreter is one of them."""
+    """Major compute capability and number of multiprocessors. The interpreter counts as one."""
     if device.type != "cuda":
         return 9, 1
     chip = torch.cuda.get_device_properties(device)
@@ -87,7 +87,7 @@ def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> 
     if plan.num_splits > 1:
         log_sums = query.new_empty(num_tokens, num_heads, plan.num_splits, dtype=torch.float32)
         parts = log_sums.new_empty(*log_sums.shape, head_dim)
-    _attention_kernel[len(plan.tables[0]), num_kv_heads, plan.num_splits](
+    _attention_kernel[len(plan.tables[0]) * num_kv_heads, plan.num_splits](
         query, keys, values, parts, log_sums, *plan.tables, plan.tables[-1].stride(0),
         math.log2(math.e) / math.sqrt(head_dim),  # in base 2: exp2 is one instruction
         num_kv_heads, num_heads // num_kv_heads, head_dim, block_size,
@@ -107,7 +107,9 @@ def _attention_kernel(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    # Programs that start together take one tile's KV heads, which are neighbours in memory.
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    split, num_splits = tl.program_id(1), tl.num_programs(1)
     seq = tl.load(tile_seqs + tile)
     query_start = tl.load(query_starts + seq)
     query_len = tl.load(query_starts + seq + 1) - query_start
@@ -124,7 +126,7 @@ def _attention_kernel(
     q = tl.load(query + heads[:, None] * HEAD_DIM + dims, mask=in_tile, other=0.0)  # [ROWS, DIMS]
 
     num_cached = tl.load(seq_lens + seq) - query_len
-    share = tl.cdiv(num_cached + last, tl.num_programs(2) * COLUMNS) * COLUMNS
+    share = tl.cdiv(num_cached + last, num_splits * COLUMNS) * COLUMNS
     stop = tl.minimum((split + 1) * share, num_cached + last)
 
     # The online softmax. `peak` starts finite so that a row that sees nothing gives 0, not NaN.
@@ -152,7 +154,7 @@ def _attention_kernel(
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
-    parts = heads * tl.num_programs(2) + split
+    parts = heads * num_splits + split
     tl.store(out + parts[:, None] * HEAD_DIM + dims, acc / total[:, None], mask=in_tile)
     if log_sums is not None:
         tl.store(log_sums + parts, peak + tl.log2(total), mask=tokens < last)

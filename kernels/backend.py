@@ -43,6 +43,10 @@ def load_backend(name: str, device: torch.device) -> Backend:
         raise ValueError("backend='triton' needs Triton, which is for Linux. Use backend='torch'.")
     if device.type == "cpu":
         _start_interpreter()
+    elif device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        raise RuntimeError(
+            "Triton's interpreter is on. Use a new process without TRITON_INTERPRET."
+        )
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default until Triton 3.10
     from nanoserve.kernels import activation, attention, norm, rope, sampling
 

@@ -68,15 +68,15 @@ def _sample_kernel(
         cut = peak + temperature * tl.maximum(log_min_p, NEGLIGIBLE)
         if top_k < VOCAB:
             cut = _kth_largest(row, lane_peaks, top_k, cut, peak, VOCAB, TILE)
-        rival, count, total = _draw(row, cut, VOCAB, peak, temperature, key, VOCAB, TILE)
+        token, count, total = _draw(row, cut, VOCAB, peak, temperature, key, VOCAB, TILE)
         total -= tl.maximum(count - top_k, 0) * tl.exp((cut - peak) / temperature)  # surplus ties
-        token = rival
+        # One pass both weighs what ranks above the winner, and draws its successor from among that.
         unsure = (top_p < 1) | (count > top_k)
         while unsure:
-            token = rival
             level = tl.load(row + token)
-            rival, above, mass = _draw(row, level, token, peak, temperature, key, VOCAB, TILE)
+            successor, above, mass = _draw(row, level, token, peak, temperature, key, VOCAB, TILE)
             unsure = (above > 0) & ((above >= top_k) | (mass >= top_p * total))
+            token = tl.where(unsure, successor, token)
     tl.store(out + index, token)
 
 

@@ -75,7 +75,9 @@ class EngineConfig(Options):
     @property
     def token_budget(self) -> int:
         # A CPU's products reach full speed at a few hundred rows; more only delays the decodes.
-        return self.max_num_batched_tokens or (512 if self.device == "cpu" else 8192)
+        # The twins' masks grow with the budget, so they get the small one on a GPU too.
+        small = self.device == "cpu" or self.backend == "torch"
+        return self.max_num_batched_tokens or (512 if small else 8192)
 
     def resolve(self, model: ModelConfig) -> "EngineConfig":
         """A copy with no "auto" left, checked against the model and the machine."""

@@ -14,6 +14,7 @@ from nanoserve.worker.model_worker_batch import ModelWorkerBatch
 
 LEGEND = "Blocks: a digit is its request's (r12 is 2), * shared, + cached, . empty"
 MAP_WIDTH = 48
+SHOWN_TENSORS = "token_ids", "block_table", "logits_indices", "lora_slots", "masks", "history"
 
 
 def explain(
@@ -26,13 +27,8 @@ def explain(
     print(f"step {step}: {budget}", file=sys.stderr)
     _show("ScheduleBatch", _decisions(scheduled, sampled))
     _show("ModelWorkerBatch", _changes(crossed))
-    always = "token_ids", "block_table", "logits_indices"
-    shapes = [
-        name
-        for name in always + ("lora_slots", "masks", "history")
-        if vars(forward)[name] is not None
-    ]
-    _show("ForwardBatch", [f"{name}{list(vars(forward)[name].shape)}" for name in shapes])
+    tensors = {name: getattr(forward, name) for name in SHOWN_TENSORS}
+    _show("ForwardBatch", [f"{name}{[*t.shape]}" for name, t in tensors.items() if t is not None])
     _show("sampled", [repr(tokenizer.decode_continuation([token])) for token in sampled.token_ids])
     _show("blocks", [_map(scheduler.pool, scheduled), f"{scheduler.pool.num_free} free"])
 

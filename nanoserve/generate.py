@@ -8,7 +8,6 @@ import sys
 import time
 from argparse import Namespace
 from collections import Counter, deque
-from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TextIO
@@ -24,6 +23,8 @@ from nanoserve.request_types import RequestOutput
 
 Record = dict[str, Any]  # "prompt" or "messages", and perhaps "id"
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# What json.dumps leaves alone, though it could reach a terminal, split a line, or not be encoded.
+UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -36,12 +37,9 @@ def main(argv: list[str] | None = None) -> int:
         with LLM(**flags.engine_options(args)) as llm:
             submit(llm.engine, records, params, args)
             # Only now, so that a run which fails to start leaves an earlier output as it was.
-            to_file = args.output not in (None, "-")
-            with (
-                open(args.output, "w", encoding="utf-8")
-                if to_file
-                else nullcontext(sys.stdout) as out
-            ):
+            if args.output in (None, "-"):
+                return run(llm.engine, records, sys.stdout, args)
+            with open(args.output, "w", encoding="utf-8") as out:
                 return run(llm.engine, records, out, args)
     except KeyboardInterrupt:
         return 130
@@ -98,9 +96,7 @@ def run(engine: Engine, records: dict[str, Record], out: TextIO, args: Namespace
     done: dict[str, RequestOutput] = {}
     start, first_token, num_tokens, endings = time.perf_counter(), 0.0, 0, Counter[str | None]()
     try:
-        with tqdm(
-            total=len(records), unit="prompt", leave=False, disable=alone or args.explain
-        ) as bar:
+        with tqdm(records, unit="prompt", leave=False, disable=alone or args.explain) as bar:
             while engine.has_unfinished_requests():
                 for result in engine.step():
                     first_token = first_token or time.perf_counter() - start
@@ -137,11 +133,7 @@ def write_text(out: TextIO, alone: bool, record: Record, result: RequestOutput) 
 def write_json(out: TextIO, record: Record, result: RequestOutput) -> None:
     for sample in result.outputs:
         line = json.dumps(record | asdict(sample), ensure_ascii=False)
-        # Escape what could reach a terminal, split a line, or not be encoded.
-        line = re.sub(
-            "[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda m: json.dumps(m[0])[1:-1], line
-        )
-        print(line, file=out, flush=True)
+        print(UNSAFE_IN_JSON.sub(lambda m: json.dumps(m[0])[1:-1], line), file=out, flush=True)
 
 
 def harmless(text: str) -> str:

@@ -27,11 +27,8 @@ CHARACTERS_PER_TOKEN = 32  # text that averages more cannot be real, and is not 
 class Intake:
     def __init__(self, worker: TpModelWorker, tokenizer: Tokenizer | None) -> None:
         self.config, self.model, self.max_length = worker.config, worker.model, worker.max_length
-        self._tokenizer, self._ids, self._seeds = (
-            tokenizer,
-            count(),
-            random.Random(self.config.seed),
-        )
+        self._tokenizer = tokenizer
+        self._ids, self._seeds = count(), random.Random(self.config.seed)
         read = partial(read_adapter, worker.runner.weights, self.config.max_lora_rank)
         # A file's times and size are in the key, so an adapter that is saved again is read again.
         self._read_adapter = lru_cache(64)(lambda folder, stamps: read(folder))
@@ -40,9 +37,7 @@ class Intake:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise ValueError(
-                f"{self.config.model} has no tokenizer.json. Add it, or use token ids."
-            )
+            raise ValueError(f"{self.config.model} has no tokenizer.json. Add it, or give ids.")
         return self._tokenizer
 
     @cached_property
@@ -54,10 +49,8 @@ class Intake:
         lora: LoRARequest | None, streamed: bool,
     ) -> Job:  # fmt: skip
         text, token_ids = self._read_prompt(prompt)
-        # A copy, which is checked again: the caller may have changed theirs, and may yet.
-        params = replace(
-            check("params", SamplingParams() if params is None else params, SamplingParams)
-        )
+        params = SamplingParams() if params is None else check("params", params, SamplingParams)
+        params = replace(params)  # a copy, checked again: the caller may have changed theirs
         self._check_ids("stop_token_ids", params.stop_token_ids)
         self._check_ids("logit_bias", list(params.logit_bias or ()))
         tokenizer = self.tokenizer if params.stop else self._tokenizer
@@ -111,6 +104,5 @@ class Intake:
         name = os.fspath(check("lora_request", lora, LoRARequest).lora_path)
         folder = Path(name).resolve() if os.path.isdir(name) else self._locate_adapter(name)
         stats = [path.stat() for file in ADAPTER_FILES if (path := folder / file).exists()]
-        return self._read_adapter(
-            folder, tuple((s.st_ctime_ns, s.st_mtime_ns, s.st_size) for s in stats)
-        )
+        stamps = tuple((s.st_ctime_ns, s.st_mtime_ns, s.st_size) for s in stats)
+        return self._read_adapter(folder, stamps)

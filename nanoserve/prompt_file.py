@@ -49,9 +49,7 @@ def _parse(line: str) -> dict[str, Any]:
         json.dumps(record, allow_nan=False)  # it has to go out again, in the output
     except (ValueError, RecursionError) as error:
         reason = getattr(error, "msg", error)
-        raise ValueError(
-            f'not JSON ({reason}). Put one {{"prompt": "..."}} on each line.'
-        ) from None
+        raise ValueError(f'not JSON ({reason}). Put one {{"prompt": "..."}} on a line.') from None
     check_names("A line", record, ("prompt", "messages", "id"))
     if ("prompt" in record) == ("messages" in record):
         raise ValueError('give either "prompt" or "messages".')

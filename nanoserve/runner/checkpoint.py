@@ -37,9 +37,8 @@ def read_checkpoint(model: str | os.PathLike, weights: Weights) -> dict[str, Ten
     for file in files:
         if Path(file).name != file:
             raise ValueError(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
-    tensors = weights.check(
-        item for f in sorted(files) for item in read_tensors(folder / f).items()
-    )
+    shards = [read_tensors(folder / file) for file in sorted(files)]
+    tensors = weights.check(item for shard in shards for item in shard.items())
     if missing := sorted(weights.by_name.keys() - tensors.keys()):
         raise ValueError(
             f"{folder} lacks {len(missing)} tensor(s), {missing[0]!r} for one. Download it again."

@@ -26,13 +26,16 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def capture(run: Callable[[], Any], pool: Any) -> Any:
-    """The only GPU-only code here. The graph shares its working memory with `pool`'s, if given."""
-    graph = torch.cuda.CUDAGraph()
-    # A stream of our own, because PyTorch's default for capture is tied to the first device used.
-    with torch.cuda.graph(graph, pool and pool.pool(), torch.cuda.Stream(), "thread_local"):
-        run()
-    return graph
+def capture(runs: list[Callable[[], None]]) -> list[Any]:
+    """The only GPU-only code here: a graph for each run, all in one pool of working memory."""
+    # One stream, because a freed block is reused only by the stream that it was made on. And our
+    # own, because PyTorch's default stream for capture is tied to the first device that used it.
+    shared: Any = {"pool": torch.cuda.graph_pool_handle(), "stream": torch.cuda.Stream()}
+    graphs = [torch.cuda.CUDAGraph() for _ in runs]
+    for graph, run in zip(graphs, runs):
+        with torch.cuda.graph(graph, **shared, capture_error_mode="thread_local"):
+            run()
+    return graphs
 
 
 class DecodeGraphs:
@@ -41,17 +44,15 @@ class DecodeGraphs:
         self.static = largest
         self.hidden = torch.empty_like(forward(largest))  # [most rows, hidden_size]
         self.sizes = buckets(len(largest.seq_lens))
-        self.graphs: dict[tuple[int, bool], Any] = {}  # by size, and whether adapters are in use
-        first = None
+        runs: dict[tuple[int, bool], Callable[[], None]] = {}  # by size, and use of adapters
         for size in reversed(self.sizes):  # the largest first: the others fit in what it frees
             rows = {name: t[:size] for name in PER_ROW if (t := getattr(largest, name)) is not None}
             batch = replace(largest, **rows, query_starts=largest.query_starts[: size + 1])
             for with_lora in (True, False) if largest.lora_slots is not None else (False,):
                 batch = batch if with_lora else replace(batch, lora_slots=None)
-                run = partial(self._forward_into, forward, batch)
+                run = runs[size, with_lora] = partial(self._forward_into, forward, batch)
                 run()  # compiling a kernel, or setting cuBLAS up, cannot be captured
-                graph = self.graphs[size, with_lora] = capture(run, first)
-                first = first or graph
+        self.graphs = dict(zip(runs, capture(list(runs.values()))))
 
     def _forward_into(self, forward: Callable[[ForwardBatch], Tensor], batch: ForwardBatch) -> None:
         self.hidden[: len(batch.seq_lens)].copy_(forward(batch))
@@ -63,7 +64,8 @@ class DecodeGraphs:
         count = len(batch.seq_lens)
         for name in PER_ROW:
             if (tensor := getattr(batch, name)) is not None:
-                getattr(self.static, name)[tuple(map(slice, tensor.shape))].copy_(tensor)
+                corner = tuple(map(slice, tensor.shape))  # the block table may also be narrower
+                getattr(self.static, name)[corner].copy_(tensor)
         self.static.slots[count:].fill_(-1)
         self.static.seq_lens[count:].zero_()
         size = next(size for size in self.sizes if size >= count)

@@ -33,9 +33,7 @@ def read_adapter(weights: Weights, max_rank: int, folder: Path) -> Adapter:
     options = read_json(folder / ADAPTER_FILES[0])
     for key, value in options.items():
         if value and not UNDERSTOOD.fullmatch(key) and value not in HARMLESS.get(key, ()):
-            raise ValueError(
-                f"{folder} sets {key}={value!r}. Only plain LoRA is supported: merge it."
-            )
+            raise ValueError(f"{folder} sets {key}={value!r}. Only plain LoRA works, so merge it.")
     tensors = read_tensors(folder / ADAPTER_FILES[1])
     matrices, digest = {}, hashlib.sha256()
     for name in (name for linear in weights.projections for name in linear.pieces):

@@ -3,7 +3,7 @@
 Everything here is sized [logits rows, vocab_size], which is why warm-up has to include it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,19 +34,18 @@ def sample(logits: Tensor, batch: ForwardBatch, kernels: Backend) -> Sampled:
     if batch.bias_indices is not None and batch.biases is not None:
         logits.view(-1).index_add_(0, batch.bias_indices, batch.biases)
     if batch.penalty_rows is not None:
-        _penalise(logits, batch)
+        per_row: Any = batch.penalty_rows, batch.penalties, batch.history, batch.output_spans
+        for part in zip(*(t.split(64) for t in per_row)):  # bounds the [rows, longest] temporaries
+            _penalise(logits, *part)
     filters = batch.temperature, batch.min_p, batch.top_k, batch.top_p
     tokens = kernels.sample(logits, *filters, batch.noise_keys)  # [num_rows]
     logprobs = {} if raw is None or wanted is None else _logprobs(raw, wanted, tokens[wanted, None])
     return Sampled(tokens.tolist(), logprobs)  # here the host waits for the device
 
 
-def _penalise(logits: Tensor, batch: ForwardBatch) -> None:
+def _penalise(logits: Tensor, rows: Tensor, sizes: Tensor, history: Tensor, spans: Tensor) -> None:
     """Counts are made afresh from each row's history, since a draft's row has one of its own."""
-    rows, history, spans = batch.penalty_rows, batch.history, batch.output_spans
-    assert rows is not None and history is not None and spans is not None
-    assert batch.penalties is not None
-    repetition, presence, frequency = batch.penalties.split(1, dim=1)
+    repetition, presence, frequency = sizes.split(1, dim=1)
     columns = torch.arange(history.shape[1], device=logits.device)
     # The filler becomes the first token again. A token that repeats writes the same value again.
     tokens = history.where(columns < spans[:, 1:], history[:, :1]).long()  # [rows, longest]

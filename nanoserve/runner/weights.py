@@ -58,10 +58,8 @@ class Weights:
     def _projection(self, parent: str, pieces: dict[str, Piece], all_reduce: bool) -> Linear:
         bias = None
         if pieces.keys() <= set(self.config.biased):
-            rows = {
-                f"{parent}.{n}_proj.bias": Piece(p.shape[:1], p.rows) for n, p in pieces.items()
-            }
-            bias = self._add(Weight(rows, self.dtype))
+            cut = {f"{parent}.{n}_proj.bias": Piece(p.shape[:1], p.rows) for n, p in pieces.items()}
+            bias = self._add(Weight(cut, self.dtype))
         named = {f"{parent}.{name}_proj.weight": piece for name, piece in pieces.items()}
         self.projections.append(self._add(Linear(named, self.dtype, self.device, bias, all_reduce)))
         return self.projections[-1]

@@ -46,9 +46,8 @@ class BlockPool:
             self.users[block] = self.users.get(block, 0) + 1
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(
-            blocks
-        ):  # so a prefix is evicted from its end, and the rest is of use
+        # Backwards, so that a prefix is evicted from its end, and what remains is still of use.
+        for block in reversed(blocks):
             self.users[block] -= 1
             if not self.users[block]:
                 del self.users[block]

@@ -7,7 +7,7 @@ from typing import Any
 from nanoserve.model_config import ModelConfig
 from nanoserve.sampling_params import StructuredOutputsParams
 
-MAX_GRAMMAR_SIZE = 200_000  # characters
+MAX_SIZE = 200_000  # characters
 WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # unbounded, a model can pad its JSON for ever
 
 
@@ -59,15 +59,11 @@ class GrammarCompiler:
         self._compile = lru_cache(32)(partial(_compile, vocabulary))
 
     def matcher(self, params: StructuredOutputsParams) -> Matcher:
-        kind = next(
-            kind for kind in ("regex", "json", "choice") if getattr(params, kind) is not None
-        )
+        kind = next(k for k in ("regex", "json", "choice") if getattr(params, k) is not None)
         source = getattr(params, kind)
         text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
-        if len(text) > MAX_GRAMMAR_SIZE:
-            raise ValueError(
-                f"The {kind} has {len(text):,} characters. Keep to {MAX_GRAMMAR_SIZE:,}."
-            )
+        if len(text) > MAX_SIZE:
+            raise ValueError(f"The {kind} has {len(text):,} characters. Keep to {MAX_SIZE:,}.")
         return Matcher(self._compile(kind, text), self.eos_token_ids)
 
 

@@ -112,9 +112,8 @@ class Scheduler:
         if request.proposer and uncomputed == 1:
             count += self._add_drafts(request, batch)
         if request.matcher and count >= uncomputed:
-            batch.grammar_masks[request.id] = request.matcher.masks(
-                batch.drafts.get(request.id, [])
-            )
+            drafts = batch.drafts.get(request.id, [])
+            batch.grammar_masks[request.id] = request.matcher.masks(drafts)
         batch.num_tokens.append(count)
         batch.budget -= count
 

@@ -15,9 +15,8 @@ Arrays = dict[str, np.ndarray]
 def gather(inputs: InputBatch, rows: np.ndarray, batch: ModelWorkerBatch) -> Arrays:
     """`rows` are the step's rows of `inputs`, to which `batch` has been applied."""
     state, block_size = inputs.rows.take(rows), inputs.block_size  # [num_seqs]
-    if (
-        batch.draft_token_ids
-    ):  # put after the known tokens, uncounted: the next step overwrites them
+    if batch.draft_token_ids:
+        # Drafts go after the known tokens, uncounted, so that the next step overwrites them.
         drafts = [inputs.spec_token_ids[row] for row in rows.tolist()]
         write_ragged(inputs.token_ids, rows, state["num_tokens"], drafts)
     computed, scheduled = np.array([batch.num_computed, batch.num_scheduled], np.int32)

@@ -49,9 +49,9 @@ def advice_on_failure() -> Iterator[None]:
         yield
     except RuntimeError as error:  # only a GPU raises the more precise OutOfMemoryError
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            options = "num_kv_blocks, max_num_seqs or max_num_batched_tokens"
             raise ValueError(
-                f"Out of memory. Lower {options}, or the model's size. {error}"
+                "Out of memory. Lower num_kv_blocks, max_num_seqs or max_num_batched_tokens, take "
+                f"a smaller model, or close() another LLM on this device. {error}"
             ) from None
         raise
 

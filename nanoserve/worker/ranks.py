@@ -47,9 +47,7 @@ class Ranks:
         if size == 1:
             return
         if dist.is_initialized():
-            raise RuntimeError(
-                "torch.distributed is in use. Close the other engine or group first."
-            )
+            raise RuntimeError("torch.distributed is in use. Close the other LLM or group first.")
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             self.control = join(self._spawn(config), 0, size, config.device)
         elif (started := int(os.environ["WORLD_SIZE"])) != size:
@@ -94,6 +92,8 @@ class Ranks:
             try:
                 dist.broadcast_object_list([(function, args)], 0, self.control)
                 yield
+                if not dist.is_initialized():  # `abort_on_death` cut an all-reduce short
+                    raise RuntimeError("A rank has died.")
             except BaseException as error:  # the ranks are now at different points, for good
                 self.failure = f"A rank failed, so all were stopped. Make a new LLM. ({error!r})"
                 self.close()
@@ -107,11 +107,14 @@ class Ranks:
         for child in children:
             child.kill()
             child.communicate()
-        if control is not None:
+        if control is not None and dist.is_initialized():
             if not children and self.failure is None:  # torchrun's ranks are asked to leave
                 with suppress(RuntimeError):
                     dist.broadcast_object_list([None], 0, control)
-            dist.destroy_process_group()
+            elif dist.get_backend() == "nccl":  # whose orderly end would wait for the dead ranks
+                dist.distributed_c10d._abort_process_group()
+            if dist.is_initialized():
+                dist.destroy_process_group()
         if self.folder is not None:
             shutil.rmtree(self.folder, ignore_errors=True)
             torch.set_num_threads(self.threads)

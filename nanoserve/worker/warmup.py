@@ -8,6 +8,8 @@ Dummy batches go down the real path, as ModelWorkerBatches. The scheduler never 
 leave no trace in the prefix cache or the statistics.
 """
 
+from dataclasses import replace
+
 import torch
 
 from nanoserve.config import log
@@ -44,7 +46,7 @@ def start(worker: TpModelWorker) -> None:
         capture_graphs(worker)
 
         # 4. Last, since capturing empties the allocator's cache. From here on nothing empties it,
-        # so the sampler's memory stays reserved for the sampler.
+        # so the process keeps hold of the memory that the sampler will need.
         run_sampler(worker)
     worker.asleep.clear()
 
@@ -61,8 +63,8 @@ def run_model(worker: TpModelWorker) -> None:
     """The largest step: the whole token budget, over as many requests as there can be."""
     num_seqs, num_tokens = limits(worker)
     lengths = [min(n, worker.max_length) for n in share_out(num_tokens, num_seqs)]
-    batch = dummy_batch(worker, lengths, lengths, SamplingParams())
-    worker.runner.forward(batch)[batch.logits_indices]
+    batch = dummy_batch(worker, lengths, SamplingParams())
+    worker.runner.forward(batch).index_select(0, batch.logits_indices)  # the sampler's input
 
 
 def run_sampler(worker: TpModelWorker) -> None:
@@ -74,8 +76,10 @@ def run_sampler(worker: TpModelWorker) -> None:
     # Each row can carry a full logit_bias and as many tokens again that min_tokens bans.
     most = 2 * MAX_TOKEN_LIST + len(worker.model.eos_token_ids)
     params.logit_bias = {token: token / most for token in range(worker.model.vocab_size)[:most]}
-    batch = dummy_batch(worker, [worker.max_length] * num_seqs, rows, params, as_drafts=True)
-    shape = len(batch.logits_indices), worker.model.hidden_size
+    batch = dummy_batch(worker, rows, params, as_drafts=True)
+    # Penalties read a row's whole history. One of full length is quicker made here than sent.
+    batch = replace(batch, history=batch.token_ids.new_zeros(sum(rows), worker.max_length))
+    shape = sum(rows), worker.model.hidden_size
     runner.sample(torch.zeros(shape, dtype=runner.dtype, device=runner.device), batch)
 
 
@@ -101,7 +105,8 @@ def size_cache(worker: TpModelWorker, activations: int, sampler: int) -> None:
         raise ValueError(
             f"The KV cache holds too little for a request of {needed:,} tokens. Lower "
             "max_model_len, max_num_seqs or max_num_batched_tokens, or raise "
-            f"{'num_kv_blocks' if config.num_kv_blocks else 'gpu_memory_utilization'}.\n{table}"
+            f"{'num_kv_blocks' if config.num_kv_blocks else 'gpu_memory_utilization'}, or close() "
+            f"another LLM on this device.\n{table}"
         )
     log.info("Memory on %s:\n%s", runner.device, table)
     # One request alone always fits, so preemption always makes progress.
@@ -113,16 +118,17 @@ def compile_kernels(worker: TpModelWorker) -> None:
     if worker.config.backend == "triton" and is_full_size(worker):
         num_seqs, num_tokens = limits(worker)
         for lengths in [min(num_tokens, worker.max_length, 128)], [1], [1] * num_seqs:
-            worker.runner.forward(dummy_batch(worker, lengths, lengths, SamplingParams()))
+            worker.runner.forward(dummy_batch(worker, lengths, SamplingParams()))
 
 
 def capture_graphs(worker: TpModelWorker) -> None:
     config, runner = worker.config, worker.runner
-    # The twins read lengths on the host, which a graph cannot do.
-    wanted = config.backend == "triton" and not config.enforce_eager
-    if wanted and cuda_graphs.can_capture(runner.device):
+    # The twins read lengths on the host, which a graph cannot do. And NCCL cannot shut down while
+    # a graph holds its all-reduces, so a dead rank would leave the others hanging.
+    possible = config.backend == "triton" and config.tensor_parallel_size == 1
+    if possible and not config.enforce_eager and cuda_graphs.can_capture(runner.device):
         ones = [1] * cuda_graphs.buckets(worker.max_num_seqs)[-1]
-        largest = dummy_batch(worker, ones, ones, SamplingParams())
+        largest = dummy_batch(worker, ones, SamplingParams())
         runner.graphs = cuda_graphs.DecodeGraphs(runner.forward, largest)
 
 
@@ -143,24 +149,23 @@ def share_out(total: int, count: int) -> list[int]:
 
 
 def dummy_batch(
-    worker: TpModelWorker, lengths: list[int], scheduled: list[int], params: SamplingParams,
-    as_drafts: bool = False,
-) -> ForwardBatch:  # fmt: skip
-    """Request i has lengths[i] tokens and computes the last scheduled[i]."""
+    worker: TpModelWorker, lengths: list[int], params: SamplingParams, as_drafts: bool = False
+) -> ForwardBatch:
+    """Request i computes lengths[i] tokens: a prompt, or one token and its drafts."""
     ids = list(range(len(lengths)))
-    drafts = {i: [0] * (scheduled[i] - 1) for i in ids if as_drafts}
+    drafts = {i: [0] * (lengths[i] - 1) for i in ids if as_drafts}
     mask = b"\xff" * (4 * -(-worker.model.vocab_size // 32))
     # An empty slot is a dummy adapter. Without one, LoRA's products would go unmeasured.
     lora_slot = 0 if worker.config.enable_lora else -1
     batch = ModelWorkerBatch(
         request_ids=ids,
-        num_computed=[length - count for length, count in zip(lengths, scheduled)],
-        num_scheduled=scheduled,
+        num_computed=[0] * len(ids),
+        num_scheduled=lengths,
         new_token_ids=[[0] * (lengths[i] - len(drafts.get(i, ()))) for i in ids],
         added=[NewRequest(i, params, 0, 1, lora_slot) for i in ids],
         new_block_ids=dict.fromkeys(ids, [0] * worker.input_batch.block_table.shape[1]),
         draft_token_ids=drafts,
-        grammar_masks={i: [mask] * scheduled[i] for i in drafts},
+        grammar_masks={i: [mask] * lengths[i] for i in drafts},
     )
     try:
         return worker.prepare(batch)

@@ -42,7 +42,7 @@ def use_tapes(monkeypatch):
     """Make the engine capture tapes on a CPU, as it captures graphs on a GPU."""
     recording = []
 
-    def capture(run, pool):
+    def record(run):
         with monkeypatch.context() as patch, Tape() as tape:
             for name in "tolist", "cpu", "numpy":  # on a CPU these never reach the dispatcher
                 patch.setattr(torch.Tensor, name, lambda self, name=name: refuse(name))
@@ -60,5 +60,5 @@ def use_tapes(monkeypatch):
             recording[0].entries.append((launch, (kernel, *args), kwargs, None))
 
     intercept_launches(monkeypatch, note_launch)
-    monkeypatch.setattr(cuda_graphs, "capture", capture)
+    monkeypatch.setattr(cuda_graphs, "capture", lambda runs: list(map(record, runs)))
     monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)

@@ -135,10 +135,10 @@ def forward_on_meta(folder, monkeypatch):
     )
     worker.runner.allocate_cache(4)
     warmup.place_weights(worker)
-    for lengths, scheduled in ([40, 9], [40, 1]), ([41, 10], [1, 1]):
+    for lengths in [40, 1], [1, 1]:
         launches = []
-        hidden = worker.runner.forward(warmup.dummy_batch(worker, lengths, scheduled, PARAMS[0]))
-        assert hidden.is_meta and hidden.shape == (sum(scheduled), 64)
+        hidden = worker.runner.forward(warmup.dummy_batch(worker, lengths, PARAMS[0]))
+        assert hidden.is_meta and hidden.shape == (sum(lengths), 64)
     return launches
 
 
