@@ -6,6 +6,7 @@ import torch
 from tests.kernels import oracles
 from tests.tiny import DEVICE
 
+pytestmark = pytest.mark.gpu
 MIXED = [(37, 37), (1, 70), (5, 23), (19, 150), (1, 1)]  # (queries, context) for each sequence
 
 

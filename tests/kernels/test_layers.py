@@ -6,6 +6,8 @@ import torch
 from tests.kernels import oracles
 from tests.tiny import DEVICE
 
+pytestmark = pytest.mark.gpu
+
 
 def randn(*shape, dtype):
     return torch.randn(shape, device=DEVICE).to(dtype)

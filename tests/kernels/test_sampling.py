@@ -8,6 +8,7 @@ from nanoserve.kernels import noise
 from tests.kernels import oracles
 from tests.tiny import DEVICE
 
+pytestmark = pytest.mark.gpu
 SETTINGS = [
     {},
     {"temperature": 0.6, "top_p": 0.8},

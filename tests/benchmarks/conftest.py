@@ -1,0 +1,67 @@
+import platform
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.benchmarks import harness
+
+
+@pytest.fixture(scope="session")
+def toy(request):
+    return request.config.getoption("--toy")
+
+
+@pytest.fixture(scope="session")
+def model(request, toy, tmp_path_factory):
+    if toy:
+        shape = {"vocab_size": 10_000, "max_position_embeddings": 8192}
+        return str(tiny.save_model(tmp_path_factory.mktemp("toy"), **shape))
+    return request.config.getoption("--model")
+
+
+@pytest.fixture
+def measure(benchmark, toy):
+    """measure(group, arm, work) times `work`. What its fastest round returns is the extra_info."""
+
+    def measure(group, arm, work, rounds=3, setup=None):
+        benchmark.group, results = group, []
+        benchmark.pedantic(lambda: results.append(work()), setup=setup, rounds=2 if toy else rounds)
+        times = benchmark.stats.stats.data
+        benchmark.extra_info |= {"arm": arm} | (results[times.index(min(times))] or {})
+        return min(times)
+
+    return measure
+
+
+@pytest.fixture
+def isolated():
+    """isolated(factory, *args) calls the factory in a new process, and returns a way to call what
+    it made there. So an arm's memory and its garbage collector are its own."""
+    with ExitStack() as stack:
+
+        def start(factory, *args):
+            pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            pool.submit(harness.install, factory, *args).result()
+            return lambda *args: pool.submit(harness.call_installed, *args).result()
+
+        yield start
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_json(output_json):
+    """Keep what explains the figures, and nothing that identifies the machine or its owner."""
+    output_json["machine_info"] = {
+        "cpu": output_json["machine_info"]["cpu"].get("brand_raw"),
+        "vector_unit": torch.backends.cpu.get_cpu_capability(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name() if tiny.DEVICE == "cuda" else None,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+    }
+    output_json["commit_info"] = {"id": output_json["commit_info"].get("id")}
+    for entry in output_json["benchmarks"]:
+        entry["stats"].pop("data", None)

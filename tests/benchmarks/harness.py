@@ -1,0 +1,71 @@
+"""What the benchmarks share: the workloads, memory readings, and an engine without its model."""
+
+import random
+import re
+import time
+from itertools import count
+from pathlib import Path
+
+from nanoserve import LLM, SamplingParams
+from nanoserve.runner.sampler import Sampled
+from tests import tiny
+
+# Requests; the range of prompt lengths and of reply lengths; the length of a shared prefix.
+WORKLOADS = {
+    "single": (1, (64, 64), (128, 128), 0),
+    "batch": (32, (16, 192), (16, 128), 0),
+    "prefix": (16, (16, 16), (16, 16), 512),
+    "gpu": (256, (100, 1024), (100, 1024), 0),
+}
+SEEDS = count(1)  # every round has new tokens, so that no round finds an earlier one's in the cache
+_installed = []
+
+
+def workload(name, toy=False, seed=None):
+    """A list of (prompt, tokens to generate). The seed changes the tokens but not the lengths."""
+    size, prompt_range, reply_range, shared = WORKLOADS[name]
+    ids, lengths = random.Random(next(SEEDS) if seed is None else seed), random.Random(0)
+    prefix, work = [ids.randrange(100, 10_000) for _ in range(shared)], []
+    for _ in range(size):
+        own = [ids.randrange(100, 10_000) for _ in range(lengths.randint(*prompt_range))]
+        work.append((prefix + own, lengths.randint(*reply_range)))
+    return [(prompt[-20:], 3) for prompt, _ in work[:2]] if toy else work
+
+
+def generate(llm, work, lora=None, **options):
+    """Run a workload, greedily unless `options` say otherwise. Returns its figures."""
+    options, times = {"temperature": 0, "ignore_eos": True} | options, []
+    params = [SamplingParams(max_tokens=length, **options) for _, length in work]
+    llm.engine.observer = lambda *step: step[-1].token_ids and times.append(time.perf_counter())
+    start = time.perf_counter()
+    outputs = tiny.tokens(llm, [prompt for prompt, _ in work], params, lora)
+    assert list(map(len, outputs)) == [length for _, length in work]
+    return figures(work, start, times[0])
+
+
+def figures(work, start, first_token):
+    rate = sum(length for _, length in work) / (time.perf_counter() - start)
+    return {"tokens/s": rate, "first token, ms": 1000 * (first_token - start)}
+
+
+def mebibytes(field="VmRSS"):
+    """This process's resident memory, or with "VmHWM" its peak. None where there is no /proc."""
+    if (status := Path("/proc/self/status")).exists():
+        return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) / 1024
+    return None
+
+
+def host_only_engine(folder, **options):
+    """The real engine, but for the model and the sampler: every logits row gives token 70."""
+    tiny.save_tokenizer(tiny.save_config(folder, max_position_embeddings=8192))
+    llm = LLM(folder, device="cpu", load_format="dummy", max_num_batched_tokens=2**16, **options)
+    llm.engine.worker.runner.run = lambda batch: Sampled([70] * len(batch.logits_indices), {})
+    return llm
+
+
+def install(factory, *args):
+    _installed.append(factory(*args))
+
+
+def call_installed(*args):
+    return _installed[0](*args)

@@ -1,0 +1,102 @@
+"""End to end on a GPU, with made-up weights in Qwen3-0.6B's shapes. With --toy, interpreted."""
+
+import time
+
+import pytest
+import torch
+
+from nanoserve import LLM
+from tests import tiny
+from tests.benchmarks import harness, peers
+
+pytestmark = [pytest.mark.gpu, tiny.needs_triton]
+ON_GPU = tiny.DEVICE == "cuda"
+
+
+@pytest.fixture
+def shapes(tmp_path, toy):
+    if not (ON_GPU or toy):
+        pytest.skip("needs a GPU, or --toy")
+    small = {"vocab_size": 10_000, "max_position_embeddings": 4096}
+    return tiny.save_config(tmp_path, **small if toy else tiny.QWEN3_06B)
+
+
+@pytest.fixture
+def work(toy):
+    """A small GPU gets an eighth of the requests, or transformers would take an hour."""
+    small = ON_GPU and torch.cuda.mem_get_info()[1] < 60e9
+    return harness.workload("gpu", toy, seed=0)[: 32 if small else None]
+
+
+def wait():
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def copy_bandwidth():
+    source, target = torch.zeros(
+        2, 2**30 if ON_GPU else 2**20, dtype=torch.uint8, device=tiny.DEVICE
+    )
+    wait()
+    start = time.perf_counter()
+    for _ in range(20):
+        target.copy_(source)
+    wait()
+    return 20 * 2 * source.nbytes / (time.perf_counter() - start)
+
+
+def engine(shapes, **options):
+    return LLM(shapes, backend="triton", load_format="dummy", max_model_len=4096, **options)
+
+
+def report(benchmark, arm, work, figures):
+    benchmark.group = f"gpu: {len(work)} requests of `gpu`"
+    peak = torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else None
+    benchmark.extra_info |= {"arm": arm, "peak MiB": peak} | figures
+
+
+@pytest.mark.parametrize("arm", ["nanoserve", "nanoserve, eager"])
+def test_nanoserve(benchmark, shapes, work, arm):
+    """The goals on an H100: 65% of the bandwidth ceiling, and 5 times transformers."""
+    bandwidth = copy_bandwidth()
+    with engine(shapes, enforce_eager="eager" in arm) as llm:
+        figures, runner = (
+            benchmark.pedantic(harness.generate, (llm, work)),
+            llm.engine.worker.runner,
+        )
+        # The least that must move: the weights for each step, and each decode's whole context.
+        contexts = sum(len(prompt) + made for prompt, length in work for made in range(1, length))
+        moved = contexts * runner.block_bytes / llm.engine.config.block_size
+        moved += max(length for _, length in work) * sum(w.nbytes for w in runner.weights.all)
+    share = moved / bandwidth / benchmark.stats.stats.min
+    report(benchmark, arm, work, figures | {"TB moved": moved / 1e12, "% of ceiling": 100 * share})
+
+
+def test_transformers(benchmark, shapes, work):
+    transformers = pytest.importorskip("transformers")
+    modern = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
+    with torch.device(tiny.DEVICE):
+        config = transformers.AutoConfig.from_pretrained(shapes)
+        dtype = torch.bfloat16 if modern else torch.float16
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    peers.padded_generate(model, [([11, 12], 4)])
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+    batch_size = max(1, len(work) // 2)  # the whole workload's padded cache would not fit
+    figures = benchmark.pedantic(peers.padded_generate, (model, work, batch_size))
+    report(benchmark, "transformers", work, figures)
+
+
+@pytest.mark.parametrize("arm", ["level 1", "a new LLM"])
+def test_sleep(measure, shapes, arm):
+    engines = [engine(shapes)]
+
+    def cycle():
+        if arm == "level 1":
+            engines[0].sleep(), engines[0].wake_up()
+        else:
+            engines.pop().close()
+            engines.append(engine(shapes))
+
+    measure("gpu: until ready to generate again", arm, cycle, rounds=1)
+    engines[0].close()

@@ -1,0 +1,108 @@
+"""The host's work in a decode step of 256 requests, with the model and the sampler left out."""
+
+import statistics
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+
+from nanoserve.engine import Engine
+from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.scheduler.schedule_batch import ScheduleBatch
+from nanoserve.scheduler.scheduler import Scheduler
+from nanoserve.worker import tp_worker
+from nanoserve.worker.input_batch import InputBatch
+from nanoserve.worker.model_worker_batch import NewRequest
+from tests import tiny
+from tests.benchmarks import harness
+
+STAGES = {
+    "schedule": (Scheduler, "schedule"),
+    "hand over": (ScheduleBatch, "hand_over"),
+    "apply": (InputBatch, "apply"),
+    "gather": (tp_worker, "gather"),
+    "upload": (ForwardBatch, "from_arrays"),
+    "commit": (Engine, "_commit"),
+}
+STEPS = 16  # in a round: one block's worth, so that each request grows and publishes once
+
+
+def decoding(folder, context=100, waiting=0, streamed=False):
+    """A function that runs a round of decode steps."""
+    engine = harness.host_only_engine(folder, num_kv_blocks=256 * 300).engine
+    for i in range(256 + waiting):
+        request = str(i), tiny.prompt(context + i % 16 if i < 256 else 4, i), tiny.greedy(None)
+        if streamed:
+            engine.add_request(*request)
+        else:  # as `generate` does it
+            engine.submit([engine.intake.make_job(*request, None, streamed=False)])
+    while len(engine.scheduler.running) < 256:
+        engine.step()
+    engine.step(), engine.step()
+
+    def run():
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            engine.step()
+        return {"ms per step": 1000 * (time.perf_counter() - start) / STEPS}
+
+    return run
+
+
+LOADS = {
+    "100 tokens of context": {},
+    "4,000 tokens of context": {"context": 4000},
+    "10,000 requests waiting": {"waiting": 10_000},
+    "step API: text and outputs every step": {"streamed": True},
+}
+
+
+@pytest.mark.parametrize("arm", LOADS)
+def test_step(measure, tmp_path, toy, arm):
+    load = {key: min(value, 100) if toy else value for key, value in LOADS[arm].items()}
+    measure("host: 16 decode steps of 256 requests", arm, decoding(tmp_path, **load), rounds=20)
+
+
+def test_stages(measure, tmp_path, monkeypatch):
+    run, times = decoding(tmp_path), defaultdict(list)
+
+    def timed(name, function):
+        def call(*args):
+            start, result = time.perf_counter(), function(*args)
+            times[f"{name}, µs"].append(1e6 * (time.perf_counter() - start))
+            return result
+
+        return call
+
+    for name, (owner, attribute) in STAGES.items():
+        monkeypatch.setattr(owner, attribute, timed(name, getattr(owner, attribute)))
+
+    def work():
+        times.clear()
+        run()
+        return {name: statistics.mean(values) for name, values in times.items()}
+
+    measure("host: each hand-over", "mean of 16 steps", work, rounds=20)
+
+
+def rebuild_everything(batch, hand_over=ScheduleBatch.hand_over):
+    """The regression: each step tells the worker about every request again, used or not."""
+    crossed, requests = hand_over(batch), batch.requests
+    return replace(
+        crossed,
+        removed=crossed.removed + [r.id for r in requests if r not in batch.admitted][::-1],
+        added=[
+            NewRequest(r.id, r.params, r.seed, r.num_prompt_tokens, r.lora_slot) for r in requests
+        ],
+        new_token_ids=[r.token_ids.copy() for r in requests],
+        new_block_ids={r.id: r.block_ids.copy() for r in requests},
+    )
+
+
+@pytest.mark.parametrize("arm", ["fixed data crosses once", "lists rebuilt every step"])
+def test_the_lesson(measure, tmp_path, monkeypatch, arm):
+    run = decoding(tmp_path)
+    if "rebuilt" in arm:
+        monkeypatch.setattr(ScheduleBatch, "hand_over", rebuild_everything)
+    measure("host: crossing once against rebuilding", arm, run, rounds=20)

@@ -1,0 +1,116 @@
+"""Each optimisation on and off, and what each optional feature costs, on a CPU."""
+
+import time
+from functools import partial
+
+import pytest
+
+from nanoserve import LLM, StructuredOutputsParams
+from tests import tiny
+from tests.benchmarks import harness
+
+# The workload, and what turns the optimisation off: engine options, or a name to replace.
+SWITCHES = {
+    "continuous batching": ("prefix", {"max_num_seqs": 1}),
+    "prefix caching": ("prefix", {"enable_prefix_caching": False}),
+    "packed weights": ("single", ("nanoserve.runner.linear._pack", lambda weight: None)),
+    "attention in place": ("prefix", ("nanoserve.kernels.attention_twin.MAX_IN_PLACE", 0)),
+}
+CODE = """def summarise(orders):
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        totals[order.customer] = totals.get(order.customer, 0) + order.price * order.quantity
+    ranking = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    return [f"{customer}: {total:.2f}" for customer, total in ranking]
+"""
+TASKS = {
+    "editing": [f"Rename the function to report, and change nothing else:\n```python\n{CODE}```"],
+    "chat": ["Why is the sky blue?", "Give me advice for a job interview.", "Tell me a story."],
+}
+
+
+def run(llm, workload, toy, **options):
+    return harness.generate(llm, harness.workload(workload, toy), **options)
+
+
+@pytest.mark.parametrize("arm", ["on", "off"])
+@pytest.mark.parametrize("name", SWITCHES)
+def test_switch(measure, model, toy, monkeypatch, name, arm):
+    workload, switch = SWITCHES[name]
+    if arm == "off" and isinstance(switch, tuple):
+        monkeypatch.setattr(*switch)
+    options = switch if arm == "off" and isinstance(switch, dict) else {}
+    with LLM(model, device="cpu", **options) as llm:
+        group = f"optimisation: {name}, on `{workload}`"
+        measure(group, arm, partial(run, llm, workload, toy))
+
+
+@pytest.mark.parametrize("arm", ["on", "off"])
+@pytest.mark.parametrize("task", TASKS)
+def test_drafts(measure, model, toy, task, arm):
+    with LLM(model, device="cpu", speculative_config={} if arm == "on" else None) as llm:
+
+        def work():
+            start, made, before = time.perf_counter(), 0, llm.stats()
+            for text in TASKS[task]:
+                params = tiny.greedy(3 if toy else 128, ignore_eos=False)
+                (reply,) = llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
+                made += len(reply.outputs[0].token_ids)
+            rate, steps = made / (time.perf_counter() - start), llm.stats().steps - before.steps
+            return {"tokens/s": rate, "tokens per step": made / steps}
+
+        group = f"optimisation: drafts, on {task}"
+        measure(group, arm, work, rounds=5, setup=lambda: llm.reset_prefix_cache() and None)
+
+
+@pytest.mark.parametrize("arm", ["on", "off"])
+def test_chunked_prefill(measure, model, toy, arm):
+    """How long a decoding request waits when a prompt of 2,000 tokens arrives."""
+    with LLM(model, device="cpu", max_num_batched_tokens=None if arm == "on" else 8192) as llm:
+
+        def work():
+            llm.engine.add_request("decoding", [5], tiny.greedy(8))
+            llm.engine.step()
+            llm.engine.add_request("long", tiny.prompt(2000, next(harness.SEEDS)), tiny.greedy(1))
+            times = [time.perf_counter()]
+            while llm.engine.step():
+                times.append(time.perf_counter())
+            return {"longest wait, ms": 1000 * max(b - a for a, b in zip(times, times[1:]))}
+
+        measure("optimisation: chunked prefill", arm, work, rounds=2)
+
+
+@pytest.mark.parametrize("arm", ["greedy", "temperature 0.8, top-p 0.95"])
+def test_sampling(measure, model, toy, arm):
+    options = {} if arm == "greedy" else {"temperature": 0.8, "top_p": 0.95}
+    with LLM(model, device="cpu") as llm:
+        work = partial(run, llm, "batch", toy, **options)
+        measure("cost: sampling, on `batch`", arm, work)
+
+
+@pytest.mark.parametrize("arm", ["plain", "JSON schema", "regex", "LoRA, rank 16"])
+def test_what_a_request_carries(measure, model, toy, tmp_path, arm):
+    schema = {"type": "array", "items": {"type": "string"}, "minItems": 200}
+    grammar = {"JSON schema": {"json": schema}, "regex": {"regex": "([A-Z][a-z ]+\\. ){200}"}}
+    options = {}
+    if arm in grammar:
+        options = {
+            "structured_outputs": StructuredOutputsParams(**grammar[arm]),
+            "ignore_eos": False,
+        }
+    if "LoRA" in arm:
+        options["lora"] = tiny.save_adapter(model, tmp_path, 0, r=16, target_modules="all-linear")
+    with LLM(model, device="cpu", enable_lora="lora" in options) as llm:
+        work = partial(run, llm, "single", toy, **options)
+        measure("cost: a grammar or an adapter, on `single`", arm, work, rounds=7)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_ranks(measure, model, toy, ranks):
+    if toy and ranks > 1:
+        ranks = 2  # the toy has four heads
+    with LLM(model, device="cpu", tensor_parallel_size=ranks) as llm:
+        work = partial(run, llm, "prefix", toy)
+        measure("cost: ranks on one CPU, on `prefix`", f"{ranks} rank(s)", work, rounds=2)

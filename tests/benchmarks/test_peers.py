@@ -1,0 +1,49 @@
+"""nanoserve against transformers and llama.cpp on a CPU, each in a process of its own."""
+
+import json
+
+import pytest
+
+from tests import tiny
+from tests.benchmarks import harness, peers
+
+FIRST_TOKEN = {
+    "nanoserve": """
+from nanoserve import LLM, SamplingParams
+LLM(model, device="cpu").generate("Hello", SamplingParams(max_tokens=1), use_tqdm=False)
+""",
+    "transformers": """
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+ids = AutoTokenizer.from_pretrained(model)("Hello", return_tensors="pt")
+AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).generate(**ids, max_new_tokens=1)
+""",
+}
+# Leaves at once: the clock stops at the first token, not after Python's shutdown.
+REPORT = """
+status = open("/proc/self/status").read() if sys.platform == "linux" else "VmHWM: NaN"
+print(status.split("VmHWM:")[1].split()[0], flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("engine", ["nanoserve", "transformers", "llama.cpp"])
+@pytest.mark.parametrize("name", ["single", "batch", "prefix"])
+def test_throughput(measure, isolated, model, toy, tmp_path, name, engine):
+    if toy and name != "batch":
+        pytest.skip("at toy size the workloads are alike")
+    if engine == "llama.cpp":
+        pytest.importorskip("llama_cpp"), pytest.importorskip("gguf")
+    run = isolated(peers.start, engine, model, tmp_path)
+    rounds = 7 if name == "single" else 2 if engine == "transformers" else 3
+    measure(f"peers: {name}", engine, lambda: run(harness.workload(name, toy)), rounds)
+
+
+@pytest.mark.parametrize("engine", FIRST_TOKEN)
+def test_launch_to_first_token(measure, model, engine):
+    script = f"import os, sys\nmodel = {model!r}" + FIRST_TOKEN[engine] + REPORT
+
+    def launch():
+        return {"peak MiB": json.loads(tiny.python("-c", script).stdout) / 1024}
+
+    measure("peers: launch to first token", engine, launch, rounds=5)
