@@ -75,7 +75,10 @@ class Linear(Weight):
 
     def __call__(self, x: Tensor, lora_mask: Tensor | None = None) -> Tensor:
         if self.packed is not None:
-            y = torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+            # PyTorch would ask the packed object for `__torch_function__`. The no comes as a C++
+            # exception, which takes half as long as one token's product.
+            with torch._C.DisableTorchFunctionSubclass():
+                y = torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
         else:
             y = F.linear(x, self.data)
         if lora_mask is not None and self.lora is not None:
