@@ -23,8 +23,9 @@ MAX_IN_PLACE = 8  # up to this many queries, a sequence (decode, drafts) is not 
 class Bags(NamedTuple):
     """Indices for the queries that read in place. A page here is one head's look at one block."""
 
-    heads: Tensor  # [num_heads_read]: rows of the query, seen as [num_tokens * num_heads, head_dim]
-    page_heads: Tensor  # [num_pages]: the same, once for each page
+    page_heads: Tensor  # [num_pages]: rows of the query, seen as [num_tokens * num_heads, head_dim]
+    result_rows: Tensor  # [num_tokens, num_heads]: which value bag each is; for a prompt's, any
+    scale: Tensor  # []: as a Python number it would be converted in every layer
     key_bags: tuple[Tensor, Tensor]  # rows [num_pages * head_dim], and where each bag starts
     value_bags: tuple[Tensor, Tensor]  # rows [num_pages * block_size], and where each bag starts
     unwritten: Tensor  # [num_pages, block_size]
@@ -70,14 +71,15 @@ def plan_attention(
     value_bags = value_rows.flatten(), starts * block_size
     widths, sizes = (counts * block_size).unique_consecutive(return_counts=True)
     runs = list(zip(sizes.tolist(), widths.tolist()))
-    return Plan(Bags(heads, heads[owners], key_bags, value_bags, unwritten, runs), prompts)
+    result_rows = heads.new_zeros(len(query), num_heads)
+    result_rows.view(-1)[heads] = torch.arange(len(heads), device=keys.device)
+    scale = query.new_tensor(head_dim**-0.5)
+    bags = Bags(heads[owners], result_rows, scale, key_bags, value_bags, unwritten, runs)
+    return Plan(bags, prompts)
 
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
-    out = torch.empty_like(query)
-    if plan.bags is not None:
-        result = _attend_in_place(query.flatten(0, 1), keys, values, plan.bags)
-        out.flatten(0, 1).index_copy_(0, plan.bags.heads, result)
+    out = _attend_in_place(query, keys, values, plan.bags) if plan.bags else torch.empty_like(query)
     for queries, blocks, length, mask in plan.prompts:
         q = query[queries].transpose(0, 1)[None]  # q, k and v are [1, heads, tokens, head_dim]
         k, v = (c[blocks].flatten(0, 1)[:length].transpose(0, 1)[None] for c in (keys, values))
@@ -89,7 +91,7 @@ def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> 
 def _attend_in_place(query: Tensor, keys: Tensor, values: Tensor, bags: Bags) -> Tensor:
     _, block_size, _, head_dim = keys.shape
     key_table, value_table = keys.permute(0, 2, 3, 1).view(-1, block_size), values.flatten(0, 2)
-    q = (query * head_dim**-0.5).index_select(0, bags.page_heads)  # [num_pages, head_dim]
+    q = (query * bags.scale).flatten(0, 1).index_select(0, bags.page_heads)  # [num_pages, head_dim]
     scores = torch.embedding_bag(key_table, *bags.key_bags, per_sample_weights=q.view(-1))[0]
     scores.masked_fill_(bags.unwritten, -torch.inf)  # [num_pages, block_size]
     start = 0
@@ -97,7 +99,8 @@ def _attend_in_place(query: Tensor, keys: Tensor, values: Tensor, bags: Bags) ->
         run = scores.as_strided((count, width), (width, 1), start)
         torch.softmax(run, 1, out=run)
         start += count * width
-    return torch.embedding_bag(value_table, *bags.value_bags, per_sample_weights=scores.view(-1))[0]
+    sums = torch.embedding_bag(value_table, *bags.value_bags, per_sample_weights=scores.view(-1))[0]
+    return torch.embedding(sums, bags.result_rows)
 
 
 def _spread(counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -44,9 +44,7 @@ def load_backend(name: str, device: torch.device) -> Backend:
     if device.type == "cpu":
         _start_interpreter()
     elif device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
-        raise RuntimeError(
-            "Triton's interpreter is on. Use a new process without TRITON_INTERPRET."
-        )
+        raise ValueError("Triton's interpreter is on. For a GPU, start without TRITON_INTERPRET.")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default until Triton 3.10
     from nanoserve.kernels import activation, attention, norm, rope, sampling
 

@@ -13,7 +13,7 @@ from nanoserve.tokenizer import Tokenizer
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
 
 LEGEND = "Blocks: a digit is its request's (r12 is 2), * shared, + cached, . empty"
-MAP_WIDTH = 48
+MAP_WIDTH = 44
 SHOWN_TENSORS = "token_ids", "block_table", "logits_indices", "lora_slots", "masks", "history"
 
 
@@ -22,9 +22,10 @@ def explain(
     scheduled: ScheduleBatch, crossed: ModelWorkerBatch, forward: ForwardBatch, sampled: Sampled,
 ) -> None:  # fmt: skip
     used, step = sum(scheduled.num_tokens), scheduler.stats.steps
-    print(f"{LEGEND}\n" * (step == 1), file=sys.stderr)
+    if step == 1:
+        print(LEGEND, file=sys.stderr)
     budget = f"{used} of {used + scheduled.budget} tokens, {len(scheduler.waiting)} waiting"
-    print(f"step {step}: {budget}", file=sys.stderr)
+    print(f"\nstep {step}: {budget}", file=sys.stderr)
     _show("ScheduleBatch", _decisions(scheduled, sampled))
     _show("ModelWorkerBatch", _changes(crossed))
     tensors = {name: getattr(forward, name) for name in SHOWN_TENSORS}

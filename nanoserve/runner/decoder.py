@@ -52,7 +52,7 @@ class Decoder:
 
         for layer, (keys, values) in zip(self.layers, cache):
             x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.data, eps)
-            x = layer.qkv(x, lora_mask).view(len(x), -1, head_dim)
+            x = layer.qkv(x, lora_mask).view(x.shape[0], -1, head_dim)
             # The whole batch's K and V are written before anyone attends. That is what lets a
             # request read prefix blocks that another one fills in this same step.
             norm = layer.qk_norm and layer.qk_norm.data.view(2, head_dim)

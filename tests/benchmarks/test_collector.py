@@ -57,6 +57,5 @@ def test_collector(benchmark, isolated, tmp_path, toy, request, reuse, freeze):
     run = isolated(start, tiny.save_config(tmp_path, **shape), reuse, freeze, 5 if toy else 1500)
     benchmark.group = "collector: 1,500 steps of 256 requests with drafts"
     arm = request.node.callspec.id.replace("-", ", ")
-    benchmark.extra_info |= {"arm": arm} | benchmark.pedantic(
-        run
-    )  # one round: the worst step counts
+    figures = benchmark.pedantic(run)  # one long round, since it is the worst step that counts
+    benchmark.extra_info |= {"arm": arm} | figures

@@ -1,6 +1,7 @@
 """nanoserve against transformers and llama.cpp on a CPU, each in a process of its own."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,8 @@ def test_throughput(measure, isolated, model, toy, tmp_path, name, engine):
         pytest.importorskip("llama_cpp"), pytest.importorskip("gguf")
     run = isolated(peers.start, engine, model, tmp_path)
     rounds = 7 if name == "single" else 2 if engine == "transformers" else 3
-    measure(f"peers: {name}", engine, lambda: run(harness.workload(name, toy)), rounds)
+    group = f"peers: {name}" if model == tiny.SMOLLM2 else f"model {Path(model).name}: {name}"
+    measure(group, engine, lambda: run(harness.workload(name, toy)), rounds)
 
 
 @pytest.mark.parametrize("engine", FIRST_TOKEN)

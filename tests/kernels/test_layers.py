@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from nanoserve.kernels.backend import load_backend
 from tests.kernels import oracles
-from tests.tiny import DEVICE
+from tests.tiny import DEVICE, needs_triton
 
 pytestmark = pytest.mark.gpu
 
@@ -52,3 +53,10 @@ def test_rope_and_kv_write(kernels, dtype, heads, kv_heads, head_dim, normed):
     for written, rows in zip(cache, (oracles.rope(k, angles), v.double())):
         expected = rows.new_zeros(15, kv_heads, head_dim).index_copy(0, slots, rows)
         oracles.assert_close(written.flatten(0, 1), expected)
+
+
+@needs_triton
+def test_a_gpu_is_not_quietly_interpreted(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(ValueError, match="without TRITON_INTERPRET"):
+        load_backend("triton", torch.device("cuda"))
