@@ -82,7 +82,8 @@ def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> 
     out = _attend_in_place(query, keys, values, plan.bags) if plan.bags else torch.empty_like(query)
     for queries, blocks, length, mask in plan.prompts:
         q = query[queries].transpose(0, 1)[None]  # q, k and v are [1, heads, tokens, head_dim]
-        k, v = (c[blocks].flatten(0, 1)[:length].transpose(0, 1)[None] for c in (keys, values))
+        pages = (cache.index_select(0, blocks).flatten(0, 1) for cache in (keys, values))
+        k, v = (x[:length].transpose(0, 1)[None] for x in pages)
         q = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         out[queries] = q[0].transpose(0, 1)
     return out

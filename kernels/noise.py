@@ -23,8 +23,8 @@ NEGLIGIBLE = -40.0
 def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """One int32 key per row, by SplitMix64. Seeds are uint64."""
     x = seeds
-    for word in (np.uint64(1), positions.astype(np.uint64)):
-        x = x + word * np.uint64(0x9E3779B97F4A7C15)
-        x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return (x >> np.uint64(32)).astype(np.int32)
+    for word in (1, positions.astype(np.uint64)):
+        x = x + word * 0x9E3779B97F4A7C15
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+        x = (x ^ x >> 27) * 0x94D049BB133111EB
+    return (x >> 32).astype(np.int32)

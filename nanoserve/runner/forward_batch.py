@@ -59,6 +59,7 @@ class ForwardBatch:
         typed = {key: packed.view(dtype) for key, dtype in DTYPES.items()}
         tensors = {}
         for start, (name, array) in zip(starts, arrays.items()):
-            tensor = typed[array.dtype].narrow(0, start // array.itemsize, array.size)
-            tensors[name] = tensor if array.ndim == 1 else tensor.view(array.shape)
-        return cls(**tensors, max_query_len=int(np.diff(arrays["query_starts"]).max()))
+            layout = array.shape, (*array.shape[1:], 1)  # the strides of a vector or of a matrix
+            tensors[name] = typed[array.dtype].as_strided(*layout, start // array.itemsize)
+        bounds = arrays["query_starts"]
+        return cls(**tensors, max_query_len=int((bounds[1:] - bounds[:-1]).max()))

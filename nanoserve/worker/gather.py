@@ -21,11 +21,11 @@ def gather(inputs: InputBatch, rows: np.ndarray, batch: ModelWorkerBatch) -> Arr
         write_ragged(inputs.token_ids, rows, state["num_tokens"], drafts)
     computed, scheduled = np.array([batch.num_computed, batch.num_scheduled], np.int32)
     seqs, positions = spread(computed, scheduled)  # [num_tokens]
-    blocks = inputs.block_table[rows[seqs], positions // block_size]
+    token_rows, (pages, offsets) = rows[seqs], divmod(positions, block_size)
     arrays = {
-        "token_ids": inputs.token_ids[rows[seqs], positions],
+        "token_ids": inputs.token_ids[token_rows, positions],
         "positions": positions,
-        "slots": blocks.astype(np.int64) * block_size + positions % block_size,
+        "slots": inputs.block_table[token_rows, pages].astype(np.int64) * block_size + offsets,
         "query_starts": np.concatenate([[0], scheduled]).cumsum(dtype=np.int32),
         "seq_lens": computed + scheduled,
         "block_table": inputs.block_table[rows, : state["num_blocks"].max()],
@@ -33,9 +33,9 @@ def gather(inputs: InputBatch, rows: np.ndarray, batch: ModelWorkerBatch) -> Arr
     if state["lora_slot"].max() >= 0:
         arrays["lora_slots"] = state["lora_slot"][seqs]
 
-    wanted = np.flatnonzero(positions >= state["num_tokens"][seqs] - 1)  # [logits rows]
+    wanted = (positions >= state["num_tokens"][seqs] - 1).nonzero()[0]  # [logits rows]
     arrays["logits_indices"] = wanted
-    arrays |= _gather_sampling(inputs, rows[seqs[wanted]], positions[wanted] + 1)
+    arrays |= _gather_sampling(inputs, token_rows[wanted], positions[wanted] + 1)
     if batch.grammar_masks:
         masks = [mask for masks in batch.grammar_masks.values() for mask in masks]  # in step order
         masked = np.isin(batch.request_ids, list(batch.grammar_masks))

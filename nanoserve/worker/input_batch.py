@@ -45,11 +45,11 @@ class InputBatch:
             self.condense()
         for request in batch.added:
             self.add(request)
-        rows = np.array([self.row_of[request_id] for request_id in batch.request_ids])
-        lengths = self.rows["num_tokens"]
+        rows = np.array([self.row_of[request_id] for request_id in batch.request_ids], np.int64)
+        lengths, counts = self.rows["num_tokens"], self.rows["num_blocks"]
         lengths[rows] += write_ragged(self.token_ids, rows, lengths[rows], batch.new_token_ids)
         for request_id, block_ids in batch.new_block_ids.items():
-            row, counts = self.row_of[request_id], self.rows["num_blocks"]
+            row = self.row_of[request_id]
             self.block_table[row, counts[row] : counts[row] + len(block_ids)] = block_ids
             counts[row] += len(block_ids)
         if batch.draft_token_ids or self.has_drafts:  # drafts last for one step
@@ -115,8 +115,8 @@ class InputBatch:
 
 def spread(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Starts [5, 0] and counts [2, 3] give owners [0, 0, 1, 1, 1] and places [5, 6, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) + (starts - np.cumsum(counts) + counts)[owners]
+    owners = np.arange(len(counts)).repeat(counts)
+    return owners, np.arange(len(owners)) + (starts - counts.cumsum() + counts)[owners]
 
 
 def write_ragged(
@@ -125,5 +125,5 @@ def write_ragged(
     """Write lists[i] into table[rows[i]] from starts[i] on, all at once. Returns their lengths."""
     counts = np.fromiter(map(len, lists), np.int32, len(lists))
     owners, places = spread(starts, counts)
-    table[rows[owners], places] = list(chain.from_iterable(lists))
+    table[rows[owners], places] = np.fromiter(chain.from_iterable(lists), np.int32, len(owners))
     return counts
