@@ -2,12 +2,15 @@ import platform
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
+from statistics import median
+from timeit import timeit
 
 import pytest
 import torch
 
 from tests import tiny
 from tests.benchmarks import harness
+from tests.benchmarks.report import IN_TURNS
 
 
 @pytest.fixture(scope="session")
@@ -25,13 +28,20 @@ def model(request, toy, tmp_path_factory):
 
 @pytest.fixture
 def measure(benchmark, toy):
-    """measure(group, arm, work) times `work`. What its fastest round returns is the extra_info."""
+    """measure(group, arm, work) times `work`. What its fastest round returns is the extra_info.
 
-    def measure(group, arm, work, rounds=3, setup=None):
-        benchmark.group, results = group, []
+    A machine's speed drifts from minute to minute. So where a ratio matters, the group's first arm
+    is given as `beside`, and runs again just before each round.
+    """
+
+    def measure(group, arm, work, rounds=3, beside=None):
+        benchmark.group, results, others = group, [], []
+        setup = beside and (lambda: others.append(timeit(beside, "gc.enable()", number=1)))
         benchmark.pedantic(lambda: results.append(work()), setup=setup, rounds=2 if toy else rounds)
         times = benchmark.stats.stats.data
         benchmark.extra_info |= {"arm": arm} | (results[times.index(min(times))] or {})
+        if beside:
+            benchmark.extra_info[IN_TURNS] = median(a / b for a, b in zip(times, others))
         return min(times)
 
     return measure

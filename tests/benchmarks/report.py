@@ -12,6 +12,8 @@ from collections import defaultdict
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs"
+RATIO = "time ÷ first row's"
+IN_TURNS = f"{RATIO}, in turns"
 
 
 def read_groups(paths):
@@ -31,8 +33,8 @@ def cell(value):
 
 
 def table(title, rows):
-    if len(rows) > 1 and all(row.get("seconds") for row in rows):
-        rows = [row | {"time ÷ first row's": row["seconds"] / rows[0]["seconds"]} for row in rows]
+    if len(rows) > 1 and all(row.get("seconds") and IN_TURNS not in row for row in rows):
+        rows = [row | {RATIO: row["seconds"] / rows[0]["seconds"]} for row in rows]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     lines = [[title.partition(": ")[2], *columns[1:]], ["---", *["---:"] * len(columns[1:])]]
     lines += [[cell(row.get(column)) for column in columns] for row in rows]
@@ -47,17 +49,12 @@ def plot(panels, path):
     matplotlib.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "nanoserve"}
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(
-        1, len(panels), figsize=(10, 2.2), layout="constrained", squeeze=False
-    )
-    for ax, (title, rows, column) in zip(axes[0], panels):
+    figure = pyplot.figure(figsize=(10, 2.2), layout="constrained")
+    for ax, (title, rows, column) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels):
         values = [row[column] for row in rows]
         colours = ["#1f6feb"] + ["#9aa4b1"] * (len(rows) - 1)
-        ax.bar_label(
-            ax.barh([r["arm"] for r in rows], values, color=colours),
-            list(map(cell, values)),
-            padding=3,
-        )
+        bars = ax.barh([row["arm"] for row in rows], values, color=colours)
+        ax.bar_label(bars, list(map(cell, values)), padding=3)
         ax.set(title=title, xlabel=column, xlim=(0, 1.25 * max(values) or 1))
         ax.invert_yaxis()
         ax.spines[["top", "right"]].set_visible(False)

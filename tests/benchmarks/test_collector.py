@@ -1,6 +1,7 @@
 """List reuse and gc.freeze(), end to end: the real engine loop, 256 requests, drafts on."""
 
 import gc
+import itertools
 import time
 
 import numpy as np
@@ -21,7 +22,7 @@ def start(folder, reuse, freeze, steps):
         InputBatch.set_drafts = replace_drafts
     options = {"speculative_config": tiny.DRAFTS, "max_num_batched_tokens": 2048}
     engine = LLM(folder, device="cpu", load_format="dummy", freeze_gc=freeze, **options).engine
-    pauses, began, names = [[], [], []], [0], iter(range(10**9))
+    pauses, began, names, running = [], [0], itertools.count(), 0
 
     def watch(phase, info):
         if phase == "stop":
@@ -29,7 +30,8 @@ def start(folder, reuse, freeze, steps):
         began[0] = time.perf_counter()
 
     def run():
-        times, running = [], 0
+        nonlocal running
+        times, pauses[:] = [], [[], [], []]
         gc.callbacks.append(watch)
         for _ in range(steps):
             for _, name in zip(range(256 - running), names):  # requests come and go: rows condense
@@ -43,19 +45,16 @@ def start(folder, reuse, freeze, steps):
         assert engine.stats().accepted_draft_tokens
         figures = {f"gen {g} runs": len(ms) for g, ms in enumerate(pauses)}
         figures |= {f"gen {g} ms": sum(ms) for g, ms in enumerate(pauses)}
-        return figures | dict(
-            zip(["p50 ms", "p99 ms", "worst ms"], np.percentile(times, [50, 99, 100]).tolist())
-        )
+        percentiles = np.percentile(times, [50, 99, 100]).tolist()
+        return figures | dict(zip(["p50 ms", "p99 ms", "worst ms"], percentiles))
 
     return run
 
 
 @pytest.mark.parametrize("reuse", [True, False], ids=["reuse", "replace"])
 @pytest.mark.parametrize("freeze", [True, False], ids=["frozen", "unfrozen"])
-def test_collector(benchmark, isolated, tmp_path, toy, request, reuse, freeze):
+def test_collector(measure, isolated, tmp_path, toy, request, reuse, freeze):
     shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    run = isolated(start, tiny.save_config(tmp_path, **shape), reuse, freeze, 5 if toy else 1500)
-    benchmark.group = "collector: 1,500 steps of 256 requests with drafts"
+    run = isolated(start, tiny.save_config(tmp_path, **shape), reuse, freeze, 5 if toy else 1000)
     arm = request.node.callspec.id.replace("-", ", ")
-    figures = benchmark.pedantic(run)  # one long round, since it is the worst step that counts
-    benchmark.extra_info |= {"arm": arm} | figures
+    measure("collector: 1,000 steps", arm, run)

@@ -50,19 +50,21 @@ def test_switch(measure, model, toy, monkeypatch, name, arm):
 @pytest.mark.parametrize("arm", ["on", "off"])
 @pytest.mark.parametrize("task", TASKS)
 def test_drafts(measure, model, toy, task, arm):
-    with LLM(model, device="cpu", speculative_config={} if arm == "on" else None) as llm:
+    def work(llm):
+        llm.reset_prefix_cache()
+        start, made, before = time.perf_counter(), 0, llm.stats()
+        for text in TASKS[task]:
+            params = tiny.greedy(3 if toy else 128, ignore_eos=False)
+            (reply,) = llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
+            made += len(reply.outputs[0].token_ids)
+        rate, steps = made / (time.perf_counter() - start), llm.stats().steps - before.steps
+        return {"tokens/s": rate, "tokens per step": made / steps}
 
-        def work():
-            start, made, before = time.perf_counter(), 0, llm.stats()
-            for text in TASKS[task]:
-                params = tiny.greedy(3 if toy else 128, ignore_eos=False)
-                (reply,) = llm.chat([{"role": "user", "content": text}], params, use_tqdm=False)
-                made += len(reply.outputs[0].token_ids)
-            rate, steps = made / (time.perf_counter() - start), llm.stats().steps - before.steps
-            return {"tokens/s": rate, "tokens per step": made / steps}
-
-        group = f"optimisation: drafts, on {task}"
-        measure(group, arm, work, rounds=5, setup=lambda: llm.reset_prefix_cache() and None)
+    on = partial(work, LLM(model, device="cpu", speculative_config={}))
+    if arm == "on":
+        measure(f"drafts: drafts, on {task}", arm, on, 5)
+    else:
+        measure(f"drafts: drafts, on {task}", arm, partial(work, LLM(model, device="cpu")), 5, on)
 
 
 @pytest.mark.parametrize("arm", ["on", "off"])
@@ -87,7 +89,8 @@ def test_sampling(measure, model, toy, arm):
     options = {} if arm == "greedy" else {"temperature": 0.8, "top_p": 0.95}
     with LLM(model, device="cpu") as llm:
         work = partial(run, llm, "batch", toy, **options)
-        measure("cost: sampling, on `batch`", arm, work)
+        beside = partial(run, llm, "batch", toy) if options else None
+        measure("cost: sampling, on `batch`", arm, work, beside=beside)
 
 
 @pytest.mark.parametrize("arm", ["plain", "JSON schema", "regex", "LoRA, rank 16"])
@@ -96,15 +99,14 @@ def test_what_a_request_carries(measure, model, toy, tmp_path, arm):
     grammar = {"JSON schema": {"json": schema}, "regex": {"regex": "([A-Z][a-z ]+\\. ){200}"}}
     options = {}
     if arm in grammar:
-        options = {
-            "structured_outputs": StructuredOutputsParams(**grammar[arm]),
-            "ignore_eos": False,
-        }
+        options["structured_outputs"] = StructuredOutputsParams(**grammar[arm])
+        options["ignore_eos"] = False
     if "LoRA" in arm:
         options["lora"] = tiny.save_adapter(model, tmp_path, 0, r=16, target_modules="all-linear")
     with LLM(model, device="cpu", enable_lora="lora" in options) as llm:
         work = partial(run, llm, "single", toy, **options)
-        measure("cost: a grammar or an adapter, on `single`", arm, work, rounds=7)
+        beside = partial(run, llm, "single", toy) if options else None
+        measure("cost: a grammar or an adapter, on `single`", arm, work, 5, beside)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

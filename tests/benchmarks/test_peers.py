@@ -35,17 +35,21 @@ def test_throughput(measure, isolated, model, toy, tmp_path, name, engine):
         pytest.skip("at toy size the workloads are alike")
     if engine == "llama.cpp":
         pytest.importorskip("llama_cpp"), pytest.importorskip("gguf")
-    run = isolated(peers.start, engine, model, tmp_path)
-    rounds = 7 if name == "single" else 2 if engine == "transformers" else 3
+
+    def start(engine):
+        run = isolated(peers.start, engine, model, tmp_path)
+        return lambda: run(harness.workload(name, toy))
+
     group = f"peers: {name}" if model == tiny.SMOLLM2 else f"model {Path(model).name}: {name}"
-    measure(group, engine, lambda: run(harness.workload(name, toy)), rounds)
+    beside = None if engine == "nanoserve" else start("nanoserve")
+    measure(group, engine, start(engine), 3 if name == "batch" else 5, beside)
 
 
 @pytest.mark.parametrize("engine", FIRST_TOKEN)
 def test_launch_to_first_token(measure, model, engine):
-    script = f"import os, sys\nmodel = {model!r}" + FIRST_TOKEN[engine] + REPORT
-
-    def launch():
+    def launch(engine=engine):
+        script = f"import os, sys\nmodel = {model!r}" + FIRST_TOKEN[engine] + REPORT
         return {"peak MiB": json.loads(tiny.python("-c", script).stdout) / 1024}
 
-    measure("peers: launch to first token", engine, launch, rounds=5)
+    beside = None if engine == "nanoserve" else lambda: launch("nanoserve")
+    measure("peers: launch to first token", engine, launch, 5, beside)
