@@ -42,6 +42,22 @@ def check_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "create_dot", dot)
 
 
+def count_loads(monkeypatch, tensors):
+    """A list that gains the bytes which each interpreted load takes from any of `tensors`."""
+    builder, loads = interpreter.InterpreterBuilder, []
+
+    def counted(self, pointers, mask, *args, load=builder.create_masked_load):
+        used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        for tensor in tensors:
+            start, stop = _span(tensor)
+            if count := int(((start <= used) & (used < stop)).sum()):
+                loads.append(count * tensor.itemsize)
+        return load(self, pointers, mask, *args)
+
+    monkeypatch.setattr(builder, "create_masked_load", counted)
+    return loads
+
+
 def _span(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
