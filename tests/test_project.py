@@ -1,0 +1,92 @@
+"""The project's shape: the direction of imports, its size, and every way to install it."""
+
+import ast
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import nanoserve
+from tests import tiny
+
+LAYERS = ["top", "scheduler", "worker", "runner", "kernels", "plain"]
+PLAIN = {"checks", "config", "files", "model_config", "request_types", "sampling_params"}
+FILES = [p for p in tiny.ROOT.glob("nanoserve/**/*.py") if p.parent.name != "kernels"]
+FILES += tiny.ROOT.glob("kernels/*.py")
+PROGRAM = """
+import nanoserve, sys
+from nanoserve.kernels import layer_twins
+llm = nanoserve.LLM(sys.argv[1], device="cpu")
+params = nanoserve.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
+print(layer_twins.__file__, llm.generate([5, 6], params)[0].outputs[0].token_ids, sep="\\n")
+"""
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layer(name):
+    return LAYERS.index(name if name in LAYERS else "plain" if name in PLAIN else "top")
+
+
+def test_imports_point_down():
+    assert len(FILES) > 40
+    for path in FILES:
+        own = layer(path.stem if path.parent.name == "nanoserve" else path.parent.name)
+        for package, *inner in (name.split(".") for name in imports(path)):
+            assert package not in ("transformers", "peft", "tests"), path
+            assert package != "triton" or own == layer("kernels"), path
+            assert package != "torch" or own != layer("scheduler"), path
+            assert package != "nanoserve" or layer(inner[0]) >= own, (path, inner)
+
+
+def test_the_public_names():
+    assert nanoserve.__all__ == ["LLM", "LoRARequest", "SamplingParams", "StructuredOutputsParams"]
+    assert not (tiny.ROOT / "kernels/__init__.py").exists()
+
+
+def run(*command, cwd):
+    subprocess.run(list(map(str, command)), cwd=cwd, check=True, capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A repository of the working tree as it is now, whether or not this is one."""
+    if not shutil.which("git") or not (tiny.ROOT / "nanoserve/kernels").is_symlink():
+        pytest.skip("needs git, and a checkout with links")
+    root = tmp_path_factory.mktemp("repository")
+    for name in "nanoserve", "kernels":
+        shutil.copytree(tiny.ROOT / name, root / name, symlinks=True)
+    for name in "pyproject.toml", "README.md", "LICENSE", ".gitignore":
+        shutil.copy(tiny.ROOT / name, root)
+    run("git", "init", cwd=root), run("git", "add", ".", cwd=root)
+    author = "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"
+    run("git", *author, "commit", "-m", "Test", cwd=root)
+    return root
+
+
+@pytest.mark.parametrize("way", ["wheel", "git", "no links", "no links, installed"])
+def test_it_runs_from_outside_the_checkout(repository, tmp_path, folder, solo, way):
+    clone, place = tmp_path / "clone", tmp_path / "site"
+    links = f"core.symlinks={str(not way.startswith('no links')).lower()}"
+    run("git", "clone", "-c", links, repository, clone, cwd=tmp_path)
+    if way == "no links":
+        assert (clone / "nanoserve/kernels").is_file()
+        place = clone
+    else:
+        source = f"git+{repository.as_uri()}" if way == "git" else clone
+        if way == "wheel":
+            tiny.python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, clone)
+            (source,) = tmp_path.glob("*.whl")
+        tiny.python("-m", "pip", "install", "--no-deps", "--target", place, source)
+        assert not (place / "kernels").exists()
+    env = os.environ | {"PYTHONPATH": str(place)}
+    file, tokens = tiny.python("-c", PROGRAM, folder, env=env, cwd=folder).stdout.splitlines()
+    assert file.startswith(str(place)) and tokens == str(solo([5, 6], tiny.greedy(4)))
