@@ -16,7 +16,7 @@ class Detokenizer:
 
     def update(self, may_stop: bool = False, last: bool = False) -> str | None:
         """Decode what is pending. If that completes a stop string, cut there and return it."""
-        decoded, old_length = self._decode(), len(self.text)
+        decoded, old_length = self._decode(self.pending), len(self.text)
         if last or not decoded.endswith(BROKEN):
             self.text += decoded[self._taken :]
             self.pending, self._taken = [], 0
@@ -24,10 +24,11 @@ class Detokenizer:
             whole = decoded.rstrip(BROKEN)
             self.text += whole[self._taken :]
             self._taken = max(self._taken, len(whole))
-        else:  # only the last character can still be completed, and it spans under four tokens
+        else:  # Only the last character can still be completed. It spans under four tokens, not
+            # counting those that have no text, such as skipped special ones.
             self.text += decoded[self._taken : -1]
-            self.pending = self.pending[-3:]
-            self._taken = max(0, len(self._decode()) - 1)
+            self.pending = [token for token in self.pending if self._decode([token])][-3:]
+            self._taken = max(0, len(self._decode(self.pending)) - 1)
         return self._cut_at_stop(old_length) if may_stop else None
 
     def settled_text(self) -> str:
@@ -38,10 +39,10 @@ class Detokenizer:
             end = next((start for start in starts if stop.startswith(text[start:])), end)
         return text[:end]
 
-    def _decode(self) -> str:
+    def _decode(self, token_ids: list[int]) -> str:
         if self.tokenizer is None:
             return ""
-        return self.tokenizer.decode_continuation(self.pending, self.params.skip_special_tokens)
+        return self.tokenizer.decode_continuation(token_ids, self.params.skip_special_tokens)
 
     def _cut_at_stop(self, old_length: int) -> str | None:
         found = [(self.text.find(s, max(0, old_length - len(s) + 1)), s) for s in self.stops]

@@ -78,6 +78,14 @@ def test_text_recovers_after_stray_bytes(byte_level, sentencepiece, run):
     assert "".join(stream(sentencepiece, ids)) == "\ufffd" * run + " Hi 🌶"
 
 
+@pytest.mark.parametrize("silent", [tiny.BOS, tiny.VOCAB - 1], ids=["special", "unknown"])
+@pytest.mark.parametrize("run", [13, 15, 40])
+def test_tokens_without_text_inside_a_character(byte_level, silent, run):
+    first, *rest = byte_level.encode("🌶", False)
+    assert "".join(stream(byte_level, [first] + [silent] * run + rest)) == "🌶"
+    assert "".join(stream(byte_level, [first] + [silent] * run)) == "\ufffd"
+
+
 @pytest.fixture
 def say(folder):
     """Make the model say these tokens. Returns the streamed pieces and the finished sample."""
