@@ -56,7 +56,8 @@ class LLM:
     ) -> list[RequestOutput]:  # fmt: skip
         """Reply to one conversation, or to each of a list of them."""
         many = check("messages", messages, list) and isinstance(messages[0], list)
-        options = {"add_generation_prompt": add_generation_prompt} | (chat_template_kwargs or {})
+        options = {"add_generation_prompt": add_generation_prompt}
+        options |= check("chat_template_kwargs", chat_template_kwargs or {}, dict)
         prompts = []
         for index, conversation in enumerate(messages if many else [messages]):
             with naming(f"Conversation {index}"):
@@ -108,8 +109,13 @@ class LLM:
 
     def reload_weights(self, weights: Iterable[tuple[str, Tensor]] | None = None) -> None:
         """Replace every weight, in one call or over several. None reads the checkpoint again."""
-        tensors = None if weights is None else self.engine.worker.runner.weights.check(weights)
-        if tensors and self.engine.config.tensor_parallel_size > 1:  # they are about to be pickled
+        if weights is None:
+            return self.engine.restart(TpModelWorker.load_weights, None)
+        pairs = list(weights.items() if isinstance(weights, dict) else weights)
+        if not pairs or not all(isinstance(pair, tuple | list) for pair in pairs):
+            raise TypeError("Give one or more (name, tensor) pairs, as from named_parameters().")
+        tensors = self.engine.worker.runner.weights.check(pairs)
+        if self.engine.config.tensor_parallel_size > 1:  # they are about to be pickled
             tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         self.engine.restart(TpModelWorker.load_weights, tensors)
 

@@ -31,11 +31,11 @@ class ModelRunner:
     def load_weights(self, tensors: dict[str, Tensor] | None = None) -> None:
         """Load tensors that `Weights.check` has passed, or else the checkpoint."""
         weights = self.weights
-        if tensors is not None:
+        if tensors:
             weights.load(tensors.items())
-        elif self.config.load_format == "dummy":
+        elif tensors is None and self.config.load_format == "dummy":
             weights.load((n, dummy_tensor(n, weights.shape(n))) for n in weights.by_name)
-        else:
+        elif tensors is None:
             weights.load(read_checkpoint(self.config.model, weights).items())
 
     def allocate_cache(self, num_blocks: int) -> None:

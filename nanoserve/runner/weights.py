@@ -27,6 +27,7 @@ class Weights:
         self.all: list[Weight] = []
         self.by_name: dict[str, Weight] = {}
         self.projections: list[Linear] = []  # those that LoRA can adapt
+        self._unseen: set[str] = set()  # the name that a tied table did not come under last time
 
     def vector(self, size: int, *names: str) -> Weight:
         return self._add(Weight({f"{name}.weight": Piece((size,)) for name in names}, self.dtype))
@@ -81,10 +82,8 @@ class Weights:
         for name, tensor in tensors.items():
             if not isinstance(tensor, Tensor) or tensor.is_meta or not tensor.is_floating_point():
                 raise TypeError(f"Weight {name!r} must be a floating-point tensor with data.")
-        if self.config.tied_embeddings and (head := tensors.pop(LM_HEAD, None)) is not None:
-            embedding = tensors.setdefault(EMBEDDING, head)
-            if embedding.data_ptr() != head.data_ptr() and not embedding.equal(head):
-                raise ValueError(f"{LM_HEAD} differs from {EMBEDDING}: unset tie_word_embeddings.")
+        if self.config.tied_embeddings and (names := tensors.keys() & {EMBEDDING, LM_HEAD}):
+            self._tie(tensors, names)
         for name, tensor in tensors.items():
             if name not in self.by_name:
                 raise ValueError(f"The model has no weight {name!r}. Names are like {EMBEDDING!r}.")
@@ -92,6 +91,19 @@ class Weights:
                 shapes = f"{tuple(tensor.shape)}, but config.json implies {self.shape(name)}"
                 raise ValueError(f"Weight {name!r} has shape {shapes}. Is it another model's?")
         return tensors
+
+    def _tie(self, tensors: dict[str, Tensor], names: set[str]) -> None:
+        """A state dict has a tied table under both its names. Leave one, as EMBEDDING."""
+        head = tensors.pop(LM_HEAD) if LM_HEAD in names else tensors[EMBEDDING]
+        given, held = tensors.setdefault(EMBEDDING, head), self.by_name[EMBEDDING].data
+        if given.data_ptr() != head.data_ptr() and not given.equal(head):
+            raise ValueError(f"{LM_HEAD} differs from {EMBEDDING}: unset tie_word_embeddings.")
+        # If the second name comes alone, after the model is whole, it must not begin a new one.
+        is_echo = len(tensors) == 1 and names == self._unseen and not self.missing()
+        self._unseen = {EMBEDDING, LM_HEAD} - names
+        if is_echo and held.equal(given.to(held)):
+            tensors.clear()
+            self._unseen = set()
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load checked tensors. Old and new never mix: all are missing until they have come."""

@@ -1,6 +1,7 @@
 """Sleep, waking and new weights."""
 
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,6 +109,36 @@ def test_weights_may_come_over_several_calls_and_are_copied(pair):
             with pytest.raises(RuntimeError, match=missing[0]):
                 llm.generate(PROMPT)
     tiny.assert_matches(llm, model, PROMPT)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_state_dict_may_come_one_tensor_at_a_time_again_and_again(pair, order):
+    llm = tiny.engine(pair[0])
+    for model in pair[1], tiny.reference(pair[0]), tiny.reference(pair[0]):
+        for item in order(model.state_dict().items()):  # a tied weight comes under both its names
+            llm.reload_weights([item])
+        tiny.assert_matches(llm, model, PROMPT)
+    for item in model.named_parameters():  # and here under one, unchanged
+        llm.reload_weights([item])
+    tiny.assert_matches(llm, model, PROMPT)
+
+
+def test_only_pairs_are_weights(pair):
+    llm = tiny.engine(pair[0])
+    for wrong in iter([]), pair[1].parameters(), "a/folder":
+        with pytest.raises(TypeError, match="named_parameters"):
+            llm.reload_weights(wrong)
+    tiny.assert_matches(llm, tiny.reference(pair[0]), PROMPT)
+
+
+@tiny.needs_linux
+def test_sleep_has_glibc_return_what_was_freed(folder, monkeypatch):
+    llm, trims = tiny.engine(folder), []
+    runner = llm.engine.worker.runner
+    libc = SimpleNamespace(malloc_trim=lambda _: trims.append(runner.cache))
+    monkeypatch.setattr("nanoserve.worker.memory.ctypes.CDLL", lambda name: libc)
+    llm.sleep()
+    assert trims == [[]]
 
 
 @pytest.mark.parametrize(
