@@ -21,7 +21,7 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(f"{message} (see --help)")
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
+def parse(argv: list[str]) -> argparse.Namespace:
     about = "Generate text. Replies go to standard output, and all else to standard error."
     parser = Parser("python -m nanoserve.generate", description=about, allow_abbrev=False)
     parser.usage = "%(prog)s [options] [PROMPT ...]"
@@ -43,13 +43,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add = _add_options(parser, "engine", EngineConfig)
     add("--num-speculative-tokens", type=int, metavar="N", help="verify N n-gram drafts a step")
     add("--lora", metavar="ADAPTER", help="a PEFT adapter, as a folder or a hub name")
-    return parser.parse_intermixed_args(argv)
+    # Prompts may stand between flags, but that kind of parsing does not honour "--".
+    return parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
 
 
 def _add_options(parser: Parser, title: str, options: Any) -> Any:
     add = parser.add_argument_group(title).add_argument
     for field in dataclasses.fields(options):
-        if field.metadata and field.name not in ("seed", "enable_lora"):
+        if field.metadata and field.name not in ("seed", "enable_lora", "max_loras"):
             kind, default = kind_of(field), DEFAULTS.get(field.name, field.default)
             choices = "|".join(field.metadata["limits"]) if kind is str else "N"
             form: Any = {"type": kind, "metavar": choices or None}
@@ -64,7 +65,7 @@ def token_biases(text: str) -> dict[int, float]:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    options = _pick(args, EngineConfig) | {"enable_lora": args.lora is not None}
+    options = _pick(args, EngineConfig) | {"enable_lora": args.lora is not None, "max_loras": 1}
     if args.num_speculative_tokens is not None:
         options["speculative_config"] = {"num_speculative_tokens": args.num_speculative_tokens}
     return options | {"seed": secrets.randbits(63) if args.seed is None else args.seed}

@@ -27,7 +27,7 @@ CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
-def main(argv: list[str] | None = None) -> int:
+def main(argv: list[str]) -> int:
     try:
         args = flags.parse(argv)
         params, records = flags.sampling_params(args), gather_records(args)
@@ -53,17 +53,19 @@ def main(argv: list[str] | None = None) -> int:
 
 def gather_records(args: Namespace) -> dict[str, Record]:
     """The prompts, each under the name that an error would call it by."""
+    sources = [s for s in (args.input, args.json_schema, 0) if s is not None]  # 0: standard input
+    for source in filter(os.path.isfile, sources):
+        if os.path.isfile(args.output or "") and os.path.samefile(source, args.output):
+            raise ValueError("--output would overwrite the input. Choose another file.")
     if args.input is not None:
         if args.prompts:
             raise ValueError("Give prompts as arguments or with --input, not both.")
-        paths = [path for path in (args.input, args.output) if path and os.path.isfile(path)]
-        if len(paths) == 2 and os.path.samefile(*paths):
-            raise ValueError("--output would overwrite --input. Choose another file.")
         records = read_prompts(args.input, args.input_format)
     elif args.input_format:
         raise ValueError("--input-format describes --input. Add --input FILE, or --input -.")
     else:
-        piped = "" if args.prompts or sys.stdin.isatty() else read_text("-").removesuffix("\n")
+        is_piped = not args.prompts and sys.stdin and not sys.stdin.isatty()
+        piped = read_text("-").removesuffix("\n") if is_piped else ""
         prompts = args.prompts or [piped] * bool(piped.strip())
         records = {f"prompt {i + 1}": {"prompt": prompt} for i, prompt in enumerate(prompts)}
     if not records:
@@ -144,4 +146,4 @@ def harmless(text: str) -> str:
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

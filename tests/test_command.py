@@ -231,3 +231,16 @@ def test_help_lists_every_option(capsys):
         for name in vars(flags.parse([]))
         if name != "prompts"
     )
+
+
+def test_output_never_overwrites_the_schema_or_standard_input(run, folder, tmp_path):
+    (path := tmp_path / "mine.json").write_text("{}")
+    assert "overwrite" in run("--json-schema", path, "--output", path, "hi", status=2)[1]
+    with path.open() as stdin:
+        command = "-m", "nanoserve.generate", "--model", folder, "--output", path
+        assert "overwrite" in tiny.python(*command, stdin=stdin, check=False).stderr
+    assert path.read_text() == "{}"
+
+
+def test_a_prompt_may_look_like_a_flag(run):
+    assert [record["prompt"] for record in records(run, "--", "-5+3", "--n")] == ["-5+3", "--n"]
