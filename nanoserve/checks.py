@@ -36,7 +36,7 @@ def check_list(name: str, values: Any, kind: type, most: int, limits: tuple | No
 def check_names(owner: str, names: Collection, known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
+            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.75)
             advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
             raise TypeError(f"{owner} does not take {name!r}. {advice}")
 
@@ -67,7 +67,7 @@ class Options:
     __slots__ = ()
 
     def __new__(cls: Any, *args: Any, **given: Any) -> Any:
-        check_names(cls.__name__, given, cls.__dataclass_fields__)
+        check_names(getattr(cls, "KNOWN_AS", cls.__name__), given, cls.__dataclass_fields__)
         return object.__new__(cls)
 
     def __post_init__(self: Any) -> None:

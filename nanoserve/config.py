@@ -34,6 +34,8 @@ class SpeculativeConfig(Options):
 class EngineConfig(Options):
     """The arguments of `LLM`."""
 
+    KNOWN_AS = "LLM"
+
     model: str | os.PathLike
     device: str = option("auto", "cpu, cuda or cuda:N")
     backend: str = option("auto", "triton on a GPU, torch on a CPU", "auto", "torch", "triton")

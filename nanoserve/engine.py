@@ -51,7 +51,7 @@ class Engine:
         self.observer: Callable[..., None] | None = None  # sees each step's batches: --explain
         self._live: dict[int, tuple[Job, Completion]] = {}  # unfinished samples, by Request id
         self._added: dict[str, Job] = {}  # from `add_request`, until `step` has reported the end
-        self._news: dict[Job, None] = {}  # those of them that `step` has something to say about
+        self._news: dict[str, Job] = {}  # those of them that `step` has something to say about
         self._cancelled: deque[Job] = deque()
         self.lock = threading.RLock()
         self._interrupted = False
@@ -74,7 +74,7 @@ class Engine:
         for request, rows in self.scheduler.verify(batch, sampled.token_ids):
             job, completion = self._live[request.id]
             if self._added and self._added.get(job.request_id) is job:
-                self._news[job] = None
+                self._news[job.request_id] = job
             for row in rows:  # one at a time, since any of them may end the request
                 completion.commit(sampled.token_ids[row], sampled.logprobs.get(row))
                 if completion.finish_reason:
@@ -83,10 +83,10 @@ class Engine:
                     break
 
     def _report(self) -> list[RequestOutput]:
-        outputs = [job.output() for job in self._news]
-        for job in self._news:
-            if job.finished and self._added.get(job.request_id) is job:
-                del self._added[job.request_id]
+        outputs = [job.output() for job in self._news.values()]
+        for output in outputs:
+            if output.finished:
+                self._added.pop(output.request_id, None)
         self._news = {}
         return outputs
 
@@ -99,6 +99,7 @@ class Engine:
         with self.lock:
             if request_id in self._added:
                 raise ValueError(f"Request {request_id!r} has not finished. Use another id.")
+            self._news.pop(request_id, None)  # an abort under this id would pass for the new one's
             self.submit([job])
             self._added[request_id] = job
 
@@ -107,8 +108,7 @@ class Engine:
         with self.lock:
             if job := self._added.get(check("request_id", request_id, str)):
                 self.cancel([job])
-                self._news[job] = None
-                del self._added[request_id]
+                self._news[request_id] = self._added.pop(request_id)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._added)

@@ -1,6 +1,7 @@
 """Text to tokens and back, and chat templates, from the files that transformers writes."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
-from jinja2 import Template, ext, nodes, sandbox
+from jinja2 import Template, ext, sandbox
 
 from nanoserve.checks import check
 from nanoserve.files import read_json
@@ -17,7 +18,7 @@ TEMPLATE_FILES = "chat_template.jinja", "additional_chat_templates/default.jinja
 SETTINGS_FILES = "chat_template.json", "special_tokens_map.json", "tokenizer_config.json"
 TOKENIZER_FILES = "tokenizer.json", *TEMPLATE_FILES, *SETTINGS_FILES
 # Arguments of transformers' apply_chat_template, which must not pass for template variables.
-REFUSED = {"chat_template", "continue_final_message", "return_tensors", "return_dict", "padding"}
+REFUSED = "chat_template|continue_final_message|padding|truncation|max_length|tokenizer_kwargs"
 
 
 class Tokenizer:
@@ -63,8 +64,9 @@ class Tokenizer:
             check("a message's role", check("a message", message, dict).get("role"), str)
             if "tool_calls" not in message:
                 check("a message's content", message.get("content"), str)
-        for name in sorted(variables.keys() & REFUSED):
+        for name in filter(re.compile(f"{REFUSED}|return_.*").fullmatch, variables):
             raise TypeError(f"{name} is not supported. Edit the text from tokenize=False instead.")
+        check("add_generation_prompt", add_generation_prompt, bool)
         given = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
         try:
             text = self._template.render(given | self._special | variables, messages=conversation)
@@ -81,9 +83,11 @@ class Tokenizer:
             source = {entry["name"]: entry["template"] for entry in source}.get("default")
         if not source:
             raise ValueError("the model has none. Use `generate`, or --raw.")
+        # {% generation %} marks the assistant's text for training. A plain scope renders the same.
+        source = re.sub(r"(\{%[-+]?\s*(end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
         # A template is a stranger's code, hence the sandbox. The rest is what transformers offers.
         jinja = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, _GenerationTag]
+            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols]
         )
         jinja.filters["tojson"] = lambda x, **kw: json.dumps(x, **{"ensure_ascii": False} | kw)
         jinja.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -93,13 +97,3 @@ class Tokenizer:
 
 def _raise(message: str) -> NoReturn:
     raise ValueError(message)
-
-
-class _GenerationTag(ext.Extension):
-    """{% generation %} marks the assistant's text for training, and here changes nothing."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Any) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(["name:endgeneration"], drop_needle=True)

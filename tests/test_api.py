@@ -60,6 +60,28 @@ def test_abort_running_waiting_and_unknown_requests(folder, solo):
     tiny.assert_idle(llm)
 
 
+def test_an_aborted_id_can_be_used_again_at_once(folder, solo):
+    llm = tiny.engine(folder)
+    llm.engine.add_request("a", [5], GREEDY), llm.engine.step(), llm.engine.abort_request("a")
+    llm.engine.add_request("a", tiny.prompt(20), GREEDY)
+    assert [output.finished for output in llm.engine.step()] == [False]
+    assert tiny.drain(llm)["a"].outputs[0].token_ids == solo(tiny.prompt(20), GREEDY)
+
+
+def test_errors_speak_of_what_the_user_typed(folder, llm):
+    with pytest.raises(TypeError, match="^LLM does not take 'trust_remote_code'"):
+        tiny.engine(folder, trust_remote_code=True)
+    with pytest.raises(TypeError, match="'prompt_logprobs'. It takes"):
+        SamplingParams(prompt_logprobs=1)
+    messages = [{"role": "user", "content": "hello"}]
+    for name in "add_generation_prompt", "chat_template_kwargs":
+        with pytest.raises(TypeError, match=name):
+            llm.chat(messages, **{name: "False"})
+    for name in "truncation", "max_length":
+        with pytest.raises(TypeError, match=name):
+            llm.get_tokenizer().apply_chat_template(messages, **{name: 1})
+
+
 @pytest.mark.parametrize(
     "bad",
     [[], [-1], [tiny.VOCAB], [True], [1.0], "a\ud800", None, b"ab", {"text": "a"}, {}],

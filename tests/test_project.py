@@ -14,6 +14,7 @@ LAYERS = ["top", "scheduler", "worker", "runner", "kernels", "plain"]
 PLAIN = {"checks", "config", "files", "model_config", "request_types", "sampling_params"}
 FILES = [p for p in tiny.ROOT.glob("nanoserve/**/*.py") if p.parent.name != "kernels"]
 FILES += tiny.ROOT.glob("kernels/*.py")
+OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 PROGRAM = """
 import nanoserve, sys
 from nanoserve.kernels import layer_twins
@@ -83,9 +84,9 @@ def test_it_runs_from_outside_the_checkout(repository, tmp_path, folder, solo, w
     else:
         source = f"git+{repository.as_uri()}" if way == "git" else clone
         if way == "wheel":
-            tiny.python("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, clone)
+            tiny.python("-m", "pip", "wheel", *OFFLINE, "-w", tmp_path, clone)
             (source,) = tmp_path.glob("*.whl")
-        tiny.python("-m", "pip", "install", "--no-deps", "--target", place, source)
+        tiny.python("-m", "pip", "install", *OFFLINE, "--target", place, source)
         assert not (place / "kernels").exists()
     env = os.environ | {"PYTHONPATH": str(place)}
     file, tokens = tiny.python("-c", PROGRAM, folder, env=env, cwd=folder).stdout.splitlines()

@@ -1,5 +1,6 @@
 """Everything at once, on tiny pools. For a long run: pytest tests/test_stress.py --stress 10000"""
 
+import gc
 import random
 from collections import Counter
 from dataclasses import replace
@@ -101,3 +102,22 @@ def test_every_request_equals_its_solo_run(folder, adapters, request):
     assert all(
         totals[k] for k in ("preemptions", "cached_tokens", "accepted_draft_tokens", "aborts")
     )
+
+
+def test_one_engine_keeps_nothing_of_finished_requests(folder, adapters):
+    options = {"num_kv_blocks": 20, "speculative_config": tiny.DRAFTS, "enable_lora": True}
+    llm, rng = tiny.engine(folder, **options), random.Random(0)
+
+    def objects_after(count):
+        for first in range(0, count, 20):
+            for i in range(first, first + 20):
+                prompt, params, lora = random_request(rng, adapters)
+                llm.engine.add_request(f"{count} {i}", prompt, params, lora_request=lora)
+            llm.engine.abort_request(f"{count} {first}")
+            tiny.drain(llm)
+        gc.collect()
+        return len(gc.get_objects())
+
+    settled = objects_after(100)
+    assert objects_after(300) - settled < 100  # a leak of one object for each request would be 300
+    assert len(llm.engine.scheduler.pool.block_of) <= 20

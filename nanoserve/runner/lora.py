@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from nanoserve.checks import check
 from nanoserve.files import read_json
 from nanoserve.request_types import Adapter
 from nanoserve.runner.checkpoint import read_tensors
@@ -61,7 +62,8 @@ def read_adapter(weights: Weights, max_rank: int, folder: Path) -> Adapter:
 def _alpha(options: dict[str, Any], module: str) -> float:
     patterns = (options.get("alpha_pattern") or {}).items()
     matches = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(matches, options.get("lora_alpha", 8))
+    alpha = next(matches, options.get("lora_alpha", 8))
+    return check(f"lora_alpha in {ADAPTER_FILES[0]}", alpha, float)
 
 
 def allocate_slots(weights: Weights, num_slots: int, max_rank: int) -> None:

@@ -85,5 +85,5 @@ def _compile(vocabulary: Any, kind: Any, text: str) -> Any:
             raise ValueError(start.get_error())
     except (ValueError, RecursionError) as error:
         reason = " ".join(str(error).split())[:400]
-        raise ValueError(f"The {kind} is invalid or not supported. Correct it: {reason}") from None
+        raise ValueError(f"The grammar ({kind}) is invalid or not supported: {reason}") from None
     return start

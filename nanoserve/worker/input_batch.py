@@ -95,7 +95,8 @@ class InputBatch:
         for table, count in (self.token_ids, "num_tokens"), (self.block_table, "num_blocks"):
             table[target, : self.rows[count][source]] = table[source, : self.rows[count][source]]
         # Swap, then clear. After a plain `lists[target] = lists[source]` both rows would share one
-        # list, and vacating the source would erase the drafts of the request that has just moved.
+        # list. Vacating the source would erase the drafts of the request that has just moved, and
+        # once that row is taken again, one request would compute the other's: wrong text, silently.
         lists = self.spec_token_ids
         lists[target], lists[source] = lists[source], lists[target]
         self._vacate(source)

@@ -22,7 +22,7 @@ from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequest
 from nanoserve.worker.tp_worker import TpModelWorker
 
 GRAPH_MARGIN = 512 * 2**20  # bytes kept for CUDA graphs and for the allocator's rounding
-CPU_LIMITS: tuple[int, int] | None = (2, 2)  # requests and tokens; None asks for the full shapes
+FULL_SIZE_ON_CPU = False  # tests and lectures set this, to see what a GPU would do
 
 
 def start(worker: TpModelWorker) -> None:
@@ -134,14 +134,13 @@ def capture_graphs(worker: TpModelWorker) -> None:
 
 def is_full_size(worker: TpModelWorker) -> bool:
     """A CPU has no fixed memory to fill and nothing to compile, so it is spared the wait."""
-    return worker.runner.device.type != "cpu" or CPU_LIMITS is None
+    return worker.runner.device.type != "cpu" or FULL_SIZE_ON_CPU
 
 
 def limits(worker: TpModelWorker) -> tuple[int, int]:
     """The most requests and tokens in a dummy step."""
-    full = worker.max_num_seqs, worker.config.token_budget
-    small = full if is_full_size(worker) or not CPU_LIMITS else CPU_LIMITS
-    return min(full[0], small[0]), min(full[1], small[1])
+    num_seqs, num_tokens = worker.max_num_seqs, worker.config.token_budget
+    return (num_seqs, num_tokens) if is_full_size(worker) else (min(num_seqs, 2),) * 2
 
 
 def share_out(total: int, count: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Cost is linear in the work, and nothing is padded to the longest request."""
 
+import random
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from nanoserve import LLM
 from tests import tiny
 from tests.benchmarks import harness
+from tests.test_stress import random_request
 
 
 def per_token(llm, work, **options):
@@ -45,3 +47,25 @@ def test_a_long_request_among_short_ones(benchmark, model, toy, arm):
 
         benchmark.pedantic(run)
     benchmark.extra_info |= {"arm": arm, "decode step, ms": sorted(steps)[len(steps) // 2]}
+
+
+def serve(folder, toy):
+    options = {"num_kv_blocks": 200, "speculative_config": tiny.DRAFTS}
+    llm, rng = tiny.engine(folder, freeze_gc=True, **options), random.Random(0)
+
+    def run():
+        sizes = {}
+        for done in range(100, 301 if toy else 10_001, 100):
+            prompts, params, _ = zip(*(random_request(rng, []) for _ in range(100)))
+            llm.generate(prompts, params, use_tqdm=False)
+            sizes[done] = harness.mebibytes()
+        shown = [done for done in (100, 1000, 5000, 10_000) if done in sizes]
+        return [{"arm": f"after {done:,}", "resident MiB": sizes[done]} for done in shown]
+
+    return run
+
+
+@tiny.needs_linux
+def test_memory_over_a_long_run(benchmark, isolated, folder, toy):
+    benchmark.group = "scaling: the stress test's requests, on one engine"
+    benchmark.extra_info["rows"] = benchmark.pedantic(isolated(serve, folder, toy))

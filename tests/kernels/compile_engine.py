@@ -37,7 +37,7 @@ def pretend(capability, dtype):
     backend._start_interpreter = lambda: None
     attention.describe_chip = lambda device: (capability // 10, PROCESSORS)
     EngineConfig.resolve = lambda *args: replace(resolve(*args), dtype=dtype)
-    warmup.CPU_LIMITS = None
+    warmup.FULL_SIZE_ON_CPU = True
     sampling.sample = lambda *args: sample(*args).fill_(5)
     model_runner.ModelRunner.load_weights = lambda self: [
         w.missing.clear() for w in self.weights.all

@@ -49,13 +49,14 @@ def test_options_that_change_the_scale_are_honoured(folder, tmp_path, options):
         {"alora_invocation_tokens": [4]},
         {"peft_type": "IA3"},
         {"an_option_from_next_year": 1},
+        {"lora_alpha": "12"},
     ],
     ids=str,
 )
 def test_other_options_are_refused_by_name(folder, adapters, tmp_path, option):
     copy = shutil.copytree(adapters[0].lora_path, tmp_path / "copy")
     tiny.edit_json(copy / "adapter_config.json", **option)
-    with pytest.raises(ValueError, match=next(iter(option))):
+    with pytest.raises((ValueError, TypeError), match=next(iter(option))):
         tiny.tokens(
             tiny.engine(folder, enable_lora=True), PROMPT, GREEDY, LoRARequest("a", 1, copy)
         )

@@ -91,7 +91,7 @@ def test_a_mixed_batch_with_drafts_and_a_sleep_equals_solo_runs(folder, solo, op
     ids=lambda grammar: str(grammar)[:40],
 )
 def test_a_bad_grammar_is_refused_at_submission(llm, grammar):
-    with pytest.raises(ValueError, match=f"Prompt 1: The {next(iter(grammar))}"):
+    with pytest.raises(ValueError, match=f"Prompt 1: The .*{next(iter(grammar))}"):
         llm.generate(["a", "b"], [tiny.greedy(), constrained(**grammar)])
     tiny.assert_idle(llm)
 

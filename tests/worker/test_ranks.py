@@ -147,3 +147,13 @@ input("ready\\n")"""
         time.sleep(0.1)
     os.kill(child, signal.SIGKILL)
     pytest.fail("the rank outlived rank 0")
+
+
+def test_our_ranks_listen_on_loopback_only(folder):
+    with tiny.engine(folder, tensor_parallel_size=2):
+        pids = [os.getpid(), *children(os.getpid())]
+        ours = {fd.resolve().name for pid in pids for fd in Path(f"/proc/{pid}/fd").glob("*")}
+        tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours]
+    assert {address.partition(":")[0] for address in listening} == {"0100007F"}  # 127.0.0.1

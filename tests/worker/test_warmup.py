@@ -32,7 +32,7 @@ def profiled_peak(work):
 @pytest.mark.parametrize("with_sampler", [True, False])
 def test_no_step_peaks_above_warm_up(tmp_path, adapters, monkeypatch, with_sampler):
     peaks = []
-    monkeypatch.setattr(warmup, "CPU_LIMITS", None)
+    monkeypatch.setattr(warmup, "FULL_SIZE_ON_CPU", True)
     monkeypatch.setattr(memory, "peak_of", lambda w, _: peaks.append(profiled_peak(w)) or peaks[-1])
     monkeypatch.setattr(NgramProposer, "propose", lambda self, ids: ids[-1:] * 2)
     if not with_sampler:
@@ -108,7 +108,7 @@ def test_a_gpus_share_is_cut_to_what_is_free(monkeypatch):
 def test_full_warm_up_leaves_no_trace(folder, monkeypatch, budget, length):
     options = {"max_num_batched_tokens": budget, "max_model_len": length, "enable_lora": True}
     expected = tiny.tokens(tiny.engine(folder, **options), [[0]] * 3, None)
-    monkeypatch.setattr(warmup, "CPU_LIMITS", None)
+    monkeypatch.setattr(warmup, "FULL_SIZE_ON_CPU", True)
     states = torch.get_rng_state(), random.getstate()
     llm = tiny.engine(folder, speculative_config=tiny.DRAFTS, num_kv_blocks=40, **options)
     assert torch.get_rng_state().equal(states[0]) and random.getstate() == states[1]
