@@ -62,13 +62,14 @@ def isolated():
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_benchmark_update_json(output_json):
+def pytest_benchmark_update_json(config, output_json):
     """Keep what explains the figures, and nothing that identifies the machine or its owner."""
     output_json["machine_info"] = {
         "cpu": output_json["machine_info"]["cpu"].get("brand_raw"),
         "vector_unit": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if tiny.DEVICE == "cuda" else None,
+        "model": config.getoption("--model"),
         "python": platform.python_version(),
         "torch": torch.__version__,
     }

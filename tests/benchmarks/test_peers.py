@@ -1,7 +1,6 @@
 """nanoserve against transformers and llama.cpp on a CPU, each in a process of its own."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -40,9 +39,8 @@ def test_throughput(measure, isolated, model, toy, tmp_path, name, engine):
         run = isolated(peers.start, engine, model, tmp_path)
         return lambda: run(harness.workload(name, toy))
 
-    group = f"peers: {name}" if model == tiny.SMOLLM2 else f"model {Path(model).name}: {name}"
     beside = None if engine == "nanoserve" else start("nanoserve")
-    measure(group, engine, start(engine), 3 if name == "batch" else 5, beside)
+    measure(f"peers: {name}", engine, start(engine), 3 if name == "batch" else 5, beside)
 
 
 @pytest.mark.parametrize("engine", FIRST_TOKEN)
