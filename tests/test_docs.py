@@ -1,0 +1,148 @@
+"""The docs name only what exists, and their quick examples run and print what they show."""
+
+import ast
+import dataclasses
+import functools
+import re
+import shlex
+import shutil
+
+import pytest
+
+from nanoserve import SamplingParams, generate
+from nanoserve.config import EngineConfig
+from tests import tiny
+from tests.benchmarks import report
+
+PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
+COMMAND = "python -m nanoserve.generate "
+SLOW = "--backend triton", "--tensor-parallel-size"  # these have tests of their own
+# What the labs ask a student to add, and names that belong to other programs.
+NOT_OURS = {"kernels/lora.py", "breakpoint", "wsl"}
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+@functools.cache
+def source():
+    """Every word in the project's code, and the words in each of the engine's classes."""
+    engine = [*tiny.ROOT.glob("nanoserve/**/*.py"), *tiny.ROOT.glob("kernels/*.py")]
+    tests = [path for path in tiny.ROOT.glob("tests/**/*.py") if path.name != "test_docs.py"]
+    text = "\n".join(map(read, [*engine, *tests, tiny.ROOT / "pyproject.toml"]))
+    nodes = [node for path in engine for node in ast.parse(read(path)).body]
+    classes = {n.name: ast.unparse(n) for n in nodes if isinstance(n, ast.ClassDef)}
+    return set(re.findall(r"\w+", text)), classes
+
+
+def exists(name):
+    words, classes = source()
+    if name in NOT_OURS:
+        return True
+    if re.fullmatch(r"--[\w-]+", name):
+        return name[2:].replace("-", "_") in words or set(name[2:].split("-")) <= words
+    if re.fullmatch(r"[\w.-]+/[\w./-]*", name):
+        return (tiny.ROOT / name).exists()
+    if not re.fullmatch(r"[A-Za-z_][\w.]*", name):
+        return True  # a value or an expression
+    owner, _, member = name.partition(".")
+    if owner in classes and member:
+        return bool(re.search(rf"(def |self\.|\n    ){member}\b", classes[owner]))
+    return set(name.split(".")) <= words
+
+
+def test_the_check_can_fail():
+    assert exists("Engine.step") and exists("kernels/norm.py") and exists("--max-num-seqs")
+    assert not any(map(exists, ["Engine.schedule", "kernels/gone.py", "no_such_thing", "--wibble"]))
+
+
+@pages
+def test_names_exist(page):
+    text = FENCE.sub("", read(page)).partition("\n## Elsewhere")[0]  # that part names others' code
+    names = [re.split(r"[ (=]", span)[0] for span in re.findall(r"`([^`]+)`", text)]
+    names += re.findall(r"(?<![\w/])(?:tests|docs)/[\w./-]*\w", read(page))
+    assert [name for name in names if not exists(name)] == []
+
+
+@pages
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https:)([^)]+)\)", read(page)):
+        path, _, anchor = target.partition("#")
+        assert (linked := page.parent / path if path else page).exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", read(linked).lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], target
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in read(PAGES[0])] == []
+
+
+def test_the_reference_has_every_option():
+    text = read(tiny.ROOT / "docs/reference.md")
+    fields = dataclasses.fields(EngineConfig)[1:] + dataclasses.fields(SamplingParams)
+    assert [field.name for field in fields if f"`{field.name}`" not in text] == []
+
+
+def quick_commands():
+    """Each command, with the sample of --explain that follows it, if any."""
+    found = {}
+    for page in (page for page in PAGES if page.name != "setup.md"):  # which only says hello
+        blocks = FENCE.findall(read(page))
+        for (kind, block), (_, after) in zip(blocks, [*blocks[1:], ("", "")]):
+            for line in block.splitlines() if kind == "sh" else ():
+                if line.startswith(COMMAND) and not any(flag in line for flag in SLOW):
+                    sample = after if after.startswith("step ") else ""
+                    found[line] = found.get(line) or sample
+    return found.items()
+
+
+@pytest.mark.parametrize("line, sample", quick_commands(), ids=lambda text: text[29:70])
+def test_commands(line, sample, capsys, monkeypatch):
+    monkeypatch.chdir(tiny.ROOT)
+    options = ["--device", "cpu", "--no-freeze-gc"]
+    assert generate.main(shlex.split(line.removeprefix(COMMAND)) + options) == 0
+    out, err = capsys.readouterr()
+    assert out.strip()
+    free_blocks = re.compile(r"\d{4,} free")  # follows from a measured peak
+    assert free_blocks.sub("", sample) in free_blocks.sub("", err)
+
+
+def test_python_blocks():
+    blocks = [code for p in PAGES for kind, code in FENCE.findall(read(p)) if kind == "python"]
+    assert "Paris" in tiny.python("-c", "\n".join(blocks)).stdout
+
+
+def example(name):
+    return tiny.python(tiny.ROOT / "docs/examples" / name).stdout
+
+
+def test_the_warm_up_lecture():
+    broken, fixed, sleep = example("warmup_and_sleep.py").split("\n\n")
+    assert broken.endswith("OUT OF MEMORY on a GPU") and fixed.endswith(": fits")
+    assert re.search(r"level=1\) +[1-9]\d* +0\b", sleep) and re.search(r"level=2\) +0 +0\b", sleep)
+
+
+def test_the_aliasing_lecture():
+    broken, fixed, _ = example("list_aliasing.py").split("\n\n")
+    assert broken.endswith("[41, 42]: WRONG") and fixed.endswith("[31, 32]: right")
+
+
+def test_training_shortens_the_answers():
+    lengths = re.findall(r"([\d.]+) tokens on average", example("train_and_sample.py"))
+    assert len(lengths) == 4 and float(lengths[-1]) < float(lengths[0])
+
+
+def test_the_benchmarks_page_shows_the_saved_runs(tmp_path):
+    pytest.importorskip("matplotlib", reason="the plots need the dev extra")
+    docs = shutil.copytree(tiny.ROOT / "docs", tmp_path / "docs", ignore=lambda *_: ["peers.svg"])
+    page = read(docs / "benchmarks.md")
+    emptied = re.sub(r"(?s)(<!-- (?!end).*? -->\n).*?(<!-- end)", r"\1\2", page)
+    assert emptied != page
+    (docs / "benchmarks.md").write_text(emptied, encoding="utf-8")
+    report.main(sorted(docs.glob("figures/*.json")), docs)
+    assert read(docs / "benchmarks.md") == page
+    assert "llama.cpp" in read(docs / "figures/peers.svg")
