@@ -46,11 +46,16 @@ def describe_chip(device: torch.device) -> tuple[int, int]:
 
 
 def plan_attention(
-    query_starts: Tensor, seq_lens: Tensor, block_table: Tensor,
-    max_query_len: int, query: Tensor, keys: Tensor,
-) -> Plan:  # fmt: skip
+    query_starts: Tensor,
+    seq_lens: Tensor,
+    block_table: Tensor,
+    max_query_len: int,
+    query_shape: tuple[int, int, int],
+    keys: Tensor,
+) -> Plan:
     """Choose the tiles from shapes alone: to read a length on the host is to wait for the GPU."""
-    (num_tokens, num_heads, head_dim), num_kv_heads = query.shape, keys.shape[2]
+    num_tokens, num_heads, head_dim = query_shape
+    num_kv_heads = keys.shape[2]
     num_seqs, group = len(seq_lens), num_heads // num_kv_heads
     capability, processors = describe_chip(keys.device)
 

@@ -1,57 +1,131 @@
-"""The choice between the Triton kernels and their PyTorch twins, made once at start-up."""
+"""What the model asks of a back end, and the choice of one, which is made once at start-up.
+
+    torch    reference.py        says what each kernel computes, on any device and in any dtype
+    triton   triton_backend.py   the kernels of the course, and the default on a GPU
+    numba    cpu/                compiled loops, and the default on a CPU in fp32
+
+A back end is a module that has the functions of `Backend`.
+"""
 
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from nanoserve.kernels import reference
 
-class Backend(NamedTuple):
-    plan_attention: Callable[..., Any]
-    paged_attention: Callable[..., Tensor]
-    rope_and_write_kv: Callable[..., Tensor]
-    add_rms_norm: Callable[..., tuple[Tensor, Tensor]]
-    silu_and_mul: Callable[..., Tensor]
-    sample: Callable[..., Tensor]
-    transposed_keys: bool
+# The decoder only passes these from one call to the next, so each back end chooses their types.
+Array = TypeVar("Array")  # activations and the KV cache: a Tensor, or a NumPy array
+Matrix = TypeVar("Matrix")  # a linear layer's weight: a Tensor, or what `pack` made of it
+Plan = TypeVar("Plan")  # whatever attention works out once for all the layers of a step
 
-    def new_cache(self, shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
+
+class Backend(Protocol[Array, Matrix, Plan]):
+    def from_tensor(self, tensor: Tensor) -> Array:
+        """The same memory, as this back end's type."""
+
+    def to_tensor(self, array: Array) -> Tensor:
+        """The same memory, as a Tensor."""
+
+    def new_cache(self, shape: tuple[int, ...], like: Tensor) -> tuple[Array, Array]:
         """Keys and values, each [..., num_blocks, block_size, num_kv_heads, head_dim].
 
         They start uninitialised, so on a CPU a block costs no memory until it is written.
         """
-        keys, values = like.new_empty(shape), like.new_empty(shape)
-        if self.transposed_keys:  # the same shape, but a block's tokens are neighbours in memory
-            keys = keys.view(*shape[:-3], *shape[-2:], shape[-3]).movedim(-1, -3)
-        return keys, values
+
+    def pack(self, weight: Tensor) -> Matrix | None:
+        """A copy of [out_features, in_features] in a faster layout, or None to use it as it is."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Array:
+        """Each token's row of the table: [num_tokens, hidden_size]."""
+
+    def linear(self, x: Array, weight: Matrix) -> Array:
+        """x @ weight.T, from [num_tokens, in_features] to [num_tokens, out_features]."""
+
+    def add_lora(self, y: Array, x: Array, a: Array, b: Array, slots: Array) -> None:
+        """Add x @ a[slot].T @ b[slot] to each token's row of y, unless its slot is -1.
+
+        `a` is [num_slots, rank, in_features], and `b` is [num_slots, rank, out_features].
+        """
+
+    def add_rms_norm(
+        self, x: Array, residual: Array, weight: Array, eps: float
+    ) -> tuple[Array, Array]:
+        """norm(x + residual) and x + residual, each [num_tokens, hidden_size]."""
+
+    def silu_and_mul(self, gate_up: Array) -> Array:
+        """silu(gate) * up, from [num_tokens, 2 * size] to [num_tokens, size]."""
+
+    def rope_and_write_kv(
+        self,
+        qkv: Array,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+        cos: Array,  # [num_tokens, 1, head_dim], in fp32
+        sin: Array,  # likewise, with its first half negated
+        slots: Array,  # [num_tokens]: block * block_size + offset
+        keys: Array,
+        values: Array,
+        norm: Array | None,  # [2, head_dim]: Qwen3's weights for a norm of q and of k
+        eps: float,
+    ) -> Array:
+        """Rotate q and k, write k and v into the cache, and return q."""
+
+    def plan_attention(
+        self,
+        query_starts: Tensor,  # [num_seqs + 1]
+        seq_lens: Tensor,  # [num_seqs]
+        block_table: Tensor,  # [num_seqs, most blocks]
+        max_query_len: int,
+        query_shape: tuple[int, int, int],  # num_tokens, num_heads, head_dim
+        keys: Array,  # any layer's, for its shape and type
+    ) -> Plan:
+        """Divide up a step's attention."""
+
+    def paged_attention(self, query: Array, keys: Array, values: Array, plan: Plan) -> Array:
+        """Causal attention of each query over its sequence, whose K and V are in the cache."""
+
+    def sample(
+        self,
+        logits: Tensor,  # [num_rows, vocab_size], in fp32; all the others are [num_rows]
+        temperature: Tensor,
+        min_p: Tensor,
+        top_k: Tensor,  # vocab_size turns it off
+        top_p: Tensor,
+        keys: Tensor,  # from noise.noise_keys
+    ) -> Tensor:
+        """One token for each row."""
 
 
 def load_backend(name: str, device: torch.device) -> Backend:
-    if name == "torch":
-        from nanoserve.kernels import attention_twin, layer_twins, sampling_twin
+    """Triton and Numba are slow to import, so only the one that is asked for is."""
+    if name == "triton":
+        return _load_triton(device)
+    if name == "numba":
+        return _load_numba()
+    return reference
 
-        return Backend(
-            attention_twin.plan_attention, attention_twin.paged_attention,
-            layer_twins.rope_and_write_kv, layer_twins.add_rms_norm, layer_twins.silu_and_mul,
-            sampling_twin.sample, transposed_keys=True,
-        )  # fmt: skip
+
+def _load_numba() -> Backend:
+    from nanoserve.kernels.cpu.compiler import notice_if_compiling
+
+    with notice_if_compiling():  # importing a kernel compiles it, or reads it from the disk
+        from nanoserve.kernels.cpu import numba_backend
+    return numba_backend
+
+
+def _load_triton(device: torch.device) -> Backend:
     if importlib.util.find_spec("triton") is None:
-        raise ValueError("backend='triton' needs Triton, which is for Linux. Use backend='torch'.")
+        raise ValueError("backend='triton' needs Triton, which is for Linux. Use backend='auto'.")
     if device.type == "cpu":
         _start_interpreter()
     elif device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         raise ValueError("Triton's interpreter is on. For a GPU, start without TRITON_INTERPRET.")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default until Triton 3.10
-    from nanoserve.kernels import activation, attention, norm, rope, sampling
+    from nanoserve.kernels import triton_backend
 
-    return Backend(
-        attention.plan_attention, attention.paged_attention, rope.rope_and_write_kv,
-        norm.add_rms_norm, activation.silu_and_mul, sampling.sample, transposed_keys=False,
-    )  # fmt: skip
+    return triton_backend
 
 
 def _start_interpreter() -> None:

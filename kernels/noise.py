@@ -1,4 +1,4 @@
-"""The definition of sampling noise, shared by the sampling kernel and its twin.
+"""The definition of sampling noise, which all three back ends share.
 
 Noise is a pure function of (seed, position, token), so there is no generator state for batching,
 preemption or sleep to disturb. The host mixes seed and position into one key per logits row. The

@@ -13,6 +13,7 @@ from nanoserve.model_config import ModelConfig
 from nanoserve.sampling_params import BIG, SEEDS
 
 log = logging.getLogger("nanoserve")
+BACKENDS = "torch", "triton", "numba"
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -38,7 +39,7 @@ class EngineConfig(Options):
 
     model: str | os.PathLike
     device: str = option("auto", "cpu, cuda or cuda:N")
-    backend: str = option("auto", "triton on a GPU, torch on a CPU", "auto", "torch", "triton")
+    backend: str = option("auto", "triton on a GPU, numba on a CPU", "auto", *BACKENDS)
     dtype: str = option("auto", "float32 on a CPU", "auto", "float32", "float16", "bfloat16")
     seed: int = option(0, "where requests without a seed get theirs", *SEEDS)
     load_format: str = option("auto", "dummy makes up weights", "auto", "safetensors", "dummy")
@@ -77,17 +78,17 @@ class EngineConfig(Options):
     @property
     def token_budget(self) -> int:
         # A CPU's products reach full speed at a few hundred rows; more only delays the decodes.
-        # The twins' masks grow with the budget, so they get the small one on a GPU too.
+        # The reference's scores grow with the budget, so it gets the small one on a GPU too.
         small = self.device == "cpu" or self.backend == "torch"
         return self.max_num_batched_tokens or (512 if small else 8192)
 
     def resolve(self, model: ModelConfig) -> "EngineConfig":
         """A copy with no "auto" left, checked against the model and the machine."""
         device = _resolve_device(self.device, self.tensor_parallel_size)
-        backend = self.backend.replace("auto", "torch" if device == "cpu" else "triton")
         has_bf16 = device != "cpu" and torch.cuda.get_device_capability(device)[0] >= 8
         half = "bfloat16" if has_bf16 and model.dtype != "float16" else "float16"
         dtype = self.dtype.replace("auto", "float32" if device == "cpu" else half)
+        backend = _resolve_backend(self.backend, device, dtype)
         if dtype == "bfloat16" and backend == "triton" and not has_bf16:
             raise ValueError(f"Triton has no bfloat16 on {device}. Use dtype='float16' or 'auto'.")
         if self.max_model_len is not None:
@@ -112,6 +113,20 @@ def _resolve_device(device: str, num_ranks: int) -> str:
             f"sees {count}. Use device='cpu', or check the driver and that torch is a CUDA build."
         )
     return f"cuda:{first}"
+
+
+def _resolve_backend(backend: str, device: str, dtype: str) -> str:
+    numba_can = device == "cpu" and dtype == "float32"
+    if backend == "numba" and not numba_can:
+        raise ValueError(
+            f"backend='numba' computes in float32 on a CPU, not in {dtype} on {device}. "
+            "Use backend='auto', or device='cpu' with dtype='float32'."
+        )
+    if backend != "auto":
+        return backend
+    if device != "cpu":
+        return "triton"
+    return "numba" if numba_can else "torch"
 
 
 def _check_ranks(num_ranks: int, model: ModelConfig) -> None:

@@ -22,5 +22,5 @@ def count(path):
 
 
 if __name__ == "__main__":
-    paths = [*ROOT.glob("nanoserve/**/*.py"), *ROOT.glob("kernels/*.py")]
+    paths = [*ROOT.glob("nanoserve/**/*.py"), *ROOT.glob("kernels/**/*.py")]
     print(f"{sum(map(count, {path.resolve() for path in paths})):,}")

@@ -49,7 +49,7 @@ def test_the_readmes_first_command_on_both_back_ends_and_offline():
     command = "-m", "nanoserve.generate", "What is the capital of France?", "--temperature", 0
     done = tiny.python(*command)
     assert done.stdout == "The capital of France is Paris.\n"
-    assert re.search(r"\[\S+, (torch|triton): first token in .* tokens/s\]\n$", done.stderr)
+    assert re.search(r"\[\S+, (numba|triton): first token in .* tokens/s\]\n$", done.stderr)
     if not tiny.needs_triton.args[0]:  # without the template, to spare the interpreter's time
         raw = *command[:2], "Paris is the", "--raw", "--temperature", 0, "--max-tokens", 2
         offline = tiny.environment(HF_HUB_OFFLINE="1")

@@ -30,7 +30,7 @@ def read(path):
 @functools.cache
 def source():
     """Every word in the project's code, and the words in each of the engine's classes."""
-    engine = [*tiny.ROOT.glob("nanoserve/**/*.py"), *tiny.ROOT.glob("kernels/*.py")]
+    engine = [*tiny.ROOT.glob("nanoserve/**/*.py"), *tiny.ROOT.glob("kernels/**/*.py")]
     tests = [path for path in tiny.ROOT.glob("tests/**/*.py") if path.name != "test_docs.py"]
     text = "\n".join(map(read, [*engine, *tests, tiny.ROOT / "pyproject.toml"]))
     nodes = [node for path in engine for node in ast.parse(read(path)).body]

@@ -12,15 +12,15 @@ from tests import tiny
 
 LAYERS = ["top", "scheduler", "worker", "runner", "kernels", "plain"]
 PLAIN = {"checks", "config", "files", "model_config", "request_types", "sampling_params"}
-FILES = [p for p in tiny.ROOT.glob("nanoserve/**/*.py") if p.parent.name != "kernels"]
-FILES += tiny.ROOT.glob("kernels/*.py")
+FILES = [p for p in tiny.ROOT.glob("nanoserve/**/*.py") if "kernels" not in p.parts]
+FILES += tiny.ROOT.glob("kernels/**/*.py")
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 PROGRAM = """
 import nanoserve, sys
-from nanoserve.kernels import layer_twins
-llm = nanoserve.LLM(sys.argv[1], device="cpu")
+from nanoserve.kernels import reference
+llm = nanoserve.LLM(sys.argv[1], device="cpu", backend=sys.argv[2])
 params = nanoserve.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
-print(layer_twins.__file__, llm.generate([5, 6], params)[0].outputs[0].token_ids, sep="\\n")
+print(reference.__file__, llm.generate([5, 6], params)[0].outputs[0].token_ids, sep="\\n")
 """
 
 
@@ -41,9 +41,11 @@ def test_imports_point_down():
     assert len(FILES) > 40
     for path in FILES:
         own = layer(path.stem if path.parent.name == "nanoserve" else path.parent.name)
+        if path.parent.name == "cpu":
+            own = layer("kernels")
         for package, *inner in (name.split(".") for name in imports(path)):
             assert package not in ("transformers", "peft", "tests"), path
-            assert package != "triton" or own == layer("kernels"), path
+            assert package not in ("triton", "numba") or own == layer("kernels"), path
             assert package != "torch" or own != layer("scheduler"), path
             assert package != "nanoserve" or layer(inner[0]) >= own, (path, inner)
 
@@ -89,5 +91,7 @@ def test_it_runs_from_outside_the_checkout(repository, tmp_path, folder, solo, w
         tiny.python("-m", "pip", "install", *OFFLINE, "--target", place, source)
         assert not (place / "kernels").exists()
     env = os.environ | {"PYTHONPATH": str(place)}
-    file, tokens = tiny.python("-c", PROGRAM, folder, env=env, cwd=folder).stdout.splitlines()
+    backend = "numba" if way == "wheel" else "torch"  # each new copy would have to compile
+    done = tiny.python("-c", PROGRAM, folder, backend, env=env, cwd=folder)
+    file, tokens = done.stdout.splitlines()
     assert file.startswith(str(place)) and tokens == str(solo([5, 6], tiny.greedy(4)))

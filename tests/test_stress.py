@@ -95,7 +95,9 @@ def run_engine(seed, folder, adapters, alone):
 
 
 def test_every_request_equals_its_solo_run(folder, adapters, request):
-    alone, totals = tiny.engine(folder, enable_prefix_caching=False, enable_lora=True), Counter()
+    """The stressed engines have the default back end, and the solo runs have the reference."""
+    alone = tiny.engine(folder, backend="torch", enable_prefix_caching=False, enable_lora=True)
+    totals = Counter()
     for seed in range(-(-request.config.getoption("--stress") // PER_ENGINE)):
         totals += run_engine(seed, folder, adapters, alone)
     print(dict(totals))

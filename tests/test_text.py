@@ -90,8 +90,8 @@ def test_tokens_without_text_inside_a_character(byte_level, silent, run):
 def say(folder):
     """Make the model say these tokens. Returns the streamed pieces and the finished sample."""
     llm = tiny.engine(folder)
-    runner, script = llm.engine.worker.runner, []
-    runner.kernels = runner.kernels._replace(sample=lambda x, *_: x.argmax(1).fill_(script.pop(0)))
+    script = []
+    tiny.replace_sampling(llm, lambda x, *_: x.argmax(1).fill_(script.pop(0)))
 
     def say(words, **options):
         ids = [llm.get_tokenizer().backend.token_to_id(word) for word in words]

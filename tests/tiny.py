@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -144,12 +145,18 @@ def record_logits(llm):
     runner, seen = llm.engine.worker.runner, []
     sample = runner.kernels.sample
 
-    def record(logits, *settings):
+    def record(logits, *settings, **named):
         seen.append(logits.cpu().clone())
-        return sample(logits, *settings)
+        return sample(logits, *settings, **named)
 
-    runner.kernels = runner.kernels._replace(sample=record)
+    replace_sampling(llm, record)
     return seen
+
+
+def replace_sampling(llm, sample):
+    """For this engine alone: a back end is a module, which all engines share."""
+    runner = llm.engine.worker.runner
+    runner.kernels = SimpleNamespace(**vars(runner.kernels) | {"sample": sample})
 
 
 def assert_matches(llm, model, ids, count=12, lora=None, tolerance=1e-4):

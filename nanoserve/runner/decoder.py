@@ -1,9 +1,9 @@
 """One decoder for Llama, Mistral, Qwen2 and Qwen3. They differ only in what ModelConfig says."""
 
 import math
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
@@ -34,39 +34,60 @@ class Layer:
 class Decoder:
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Backend) -> None:
         self.config, self.kernels = config, kernels
+        self.num_heads = config.num_heads // weights.num_ranks  # on this rank
         self.embedding = weights.table(EMBEDDING)
         self.layers = [Layer(index, config, weights) for index in range(config.num_layers)]
         self.norm = weights.vector(config.hidden_size, "model.norm")
         self.lm_head = self.embedding if config.tied_embeddings else weights.table(LM_HEAD)
         self.frequencies = rope_frequencies(config).to(weights.device)
 
-    def forward(
-        self, batch: ForwardBatch, cache: list[tuple[Tensor, Tensor]], lora_mask: Tensor | None
-    ) -> Tensor:
+    def forward(self, batch: ForwardBatch, cache: list[tuple[Any, Any]]) -> Tensor:
         """The final hidden states, [num_tokens, hidden_size]. Writes each token's K and V."""
-        kernels, eps, head_dim = self.kernels, self.config.norm_eps, self.config.head_dim
-        x = F.embedding(batch.token_ids, self.embedding.data)  # [num_tokens, hidden_size]
-        residual = torch.zeros_like(x)
-        angles = batch.positions[:, None, None] * self.frequencies  # [num_tokens, 1, head_dim]
-        rotation, plan = (angles.cos(), angles.sin()), None
+        config = self.config
+        kernels = self.kernels
+        eps = config.norm_eps
+        array = kernels.from_tensor  # the layers work on the back end's own type
+        num_tokens = len(batch.token_ids)
 
+        # What every layer needs is made once.
+        angles = batch.positions[:, None, None] * self.frequencies  # [num_tokens, 1, head_dim]
+        cos = array(angles.cos())
+        sin = array(angles.sin())
+        slots = array(batch.slots)
+        lora_slots = None if batch.lora_slots is None else array(batch.lora_slots)
+        plan = kernels.plan_attention(
+            query_starts=batch.query_starts,
+            seq_lens=batch.seq_lens,
+            block_table=batch.block_table,
+            max_query_len=batch.max_query_len,
+            query_shape=(num_tokens, self.num_heads, config.head_dim),
+            keys=cache[0][0],
+        )
+
+        x = kernels.embed(batch.token_ids, self.embedding.matrix)  # [num_tokens, hidden_size]
+        residual = array(torch.zeros_like(kernels.to_tensor(x)))
         for layer, (keys, values) in zip(self.layers, cache):
-            x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.data, eps)
-            x = layer.qkv(x, lora_mask).view(x.shape[0], -1, head_dim)
+            x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.array, eps)
+            qkv = layer.qkv(x, lora_slots).reshape(num_tokens, -1, config.head_dim)
+            qk_norm = None
+            if layer.qk_norm is not None:
+                qk_norm = layer.qk_norm.array.reshape(2, config.head_dim)
             # The whole batch's K and V are written before anyone attends. That is what lets a
             # request read prefix blocks that another one fills in this same step.
-            norm = layer.qk_norm and layer.qk_norm.data.view(2, head_dim)
-            x = kernels.rope_and_write_kv(x, *rotation, batch.slots, keys, values, norm, eps)
-            plan = plan or kernels.plan_attention(
-                batch.query_starts, batch.seq_lens, batch.block_table, batch.max_query_len, x, keys
-            )
-            x = kernels.paged_attention(x, keys, values, plan)  # [num_tokens, num_heads, head_dim]
-            x = layer.out(x.flatten(1), lora_mask)
+            query = kernels.rope_and_write_kv(qkv, cos, sin, slots, keys, values, qk_norm, eps)
+            attended = kernels.paged_attention(query, keys, values, plan)
+            x = layer.out(attended.reshape(num_tokens, -1), lora_slots)
 
-            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm.data, eps)
-            x = kernels.silu_and_mul(layer.gate_up(x, lora_mask))  # [num_tokens, intermediate_size]
-            x = layer.down(x, lora_mask)
-        return kernels.add_rms_norm(x, residual, self.norm.data, eps)[0]
+            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm.array, eps)
+            x = kernels.silu_and_mul(layer.gate_up(x, lora_slots))  # [num_tokens, its inner size]
+            x = layer.down(x, lora_slots)
+        x, _ = kernels.add_rms_norm(x, residual, self.norm.array, eps)
+        return kernels.to_tensor(x)
+
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        """From [num_rows, hidden_size] to [num_rows, vocab_size], in fp32."""
+        logits = self.lm_head(self.kernels.from_tensor(hidden))
+        return self.kernels.to_tensor(logits).float()
 
 
 def rope_frequencies(config: ModelConfig) -> Tensor:

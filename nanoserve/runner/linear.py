@@ -7,8 +7,9 @@ fused projections, packed for the CPU, or asleep in host memory.
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from nanoserve.kernels.backend import Array, Backend
 
 
 class Piece(NamedTuple):
@@ -25,15 +26,16 @@ class Piece(NamedTuple):
 class Weight:
     """One tensor on the device: one or more pieces of the checkpoint, stacked row after row."""
 
-    def __init__(self, pieces: dict[str, Piece], dtype: torch.dtype) -> None:
+    def __init__(self, pieces: dict[str, Piece], dtype: torch.dtype, kernels: Backend) -> None:
         self.pieces = pieces
+        self.kernels = kernels
         self.spans: dict[str, slice] = {}  # each piece's rows in `data`
         end = 0
         for name, piece in pieces.items():
             height, *width = piece.cut(torch.empty(piece.shape, device="meta")).shape
             self.spans[name], end = slice(end, end + height), end + height
         # On the meta device a tensor has a shape and no memory.
-        self.data = torch.empty(end, *width, dtype=dtype, device="meta")
+        self._hold(torch.empty(end, *width, dtype=dtype, device="meta"))
         self.missing = set(pieces)
 
     def load(self, name: str, tensor: Tensor) -> None:
@@ -46,10 +48,16 @@ class Weight:
     def move(self, device: torch.device) -> None:
         if self.data.is_meta:
             self._allocate(device)
-        self.data = self.data.to(device)
+        self._hold(self.data.to(device))
 
     def _allocate(self, device: torch.device | str) -> None:
-        self.data = torch.empty(self.data.shape, dtype=self.data.dtype, device=device)
+        self._hold(torch.empty(self.data.shape, dtype=self.data.dtype, device=device))
+
+    def _hold(self, data: Tensor) -> None:
+        self.data = data
+        self.array: Any = None  # the same memory, as the back end's type
+        if not data.is_meta:
+            self.array = self.kernels.from_tensor(data)
 
     def release(self) -> None:
         self.missing = set(self.pieces)
@@ -64,39 +72,42 @@ class Linear(Weight):
     """x @ weight.T + bias, with any LoRA adapters added, summed over the ranks if it is split."""
 
     def __init__(
-        self, pieces: dict[str, Piece], dtype: torch.dtype, device: torch.device,
-        bias: Weight | None = None, all_reduce: bool = False, keep_plain: bool = False,
-    ) -> None:  # fmt: skip
-        super().__init__(pieces, dtype)
-        self.bias, self.all_reduce, self.keep_plain = bias, all_reduce, keep_plain
-        self.may_pack = device.type == "cpu" and dtype == torch.float32
-        self.packed: Any = None
-        self.lora: tuple[Tensor, Tensor] | None = None  # see lora.py
+        self,
+        pieces: dict[str, Piece],
+        dtype: torch.dtype,
+        kernels: Backend,
+        bias: Weight | None = None,
+        all_reduce: bool = False,
+    ) -> None:
+        super().__init__(pieces, dtype, kernels)
+        self.bias = bias
+        self.all_reduce = all_reduce
+        self.packed: Any = None  # the back end's own form of the weight, which then replaces `data`
+        self.lora: tuple[Any, Any] | None = None  # see lora.py
 
-    def __call__(self, x: Tensor, lora_mask: Tensor | None = None) -> Tensor:
-        if self.packed is not None:
-            # PyTorch would ask the packed object for `__torch_function__`. The no comes as a C++
-            # exception, which takes half as long as one token's product.
-            with torch._C.DisableTorchFunctionSubclass():
-                y = torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
-        else:
-            y = F.linear(x, self.data)
-        if lora_mask is not None and self.lora is not None:
-            # Every token goes through every slot's A, and keeps only its own slot's result.
-            a, b = self.lora  # [slots, ranks, in_features] and [slots, ranks, out_features]
-            low_rank = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2]).where(lora_mask, 0)
-            y.addmm_(low_rank.flatten(1), b.flatten(0, 1))
+    def __call__(self, x: Array, lora_slots: Array | None = None) -> Array:
+        kernels = self.kernels
+        y = kernels.linear(x, self.matrix)
+        if lora_slots is not None and self.lora is not None:
+            a, b = self.lora
+            kernels.add_lora(y, x, a, b, lora_slots)
         if self.all_reduce:
-            torch.distributed.all_reduce(y)
-        return y if self.bias is None else y.add_(self.bias.data)
+            torch.distributed.all_reduce(kernels.to_tensor(y))
+        if self.bias is not None:
+            y += self.bias.array
+        return y
+
+    @property
+    def matrix(self) -> Any:
+        return self.data if self.packed is None else self.packed
 
     def load(self, name: str, tensor: Tensor) -> None:
-        if self.packed is not None:  # new values may not fit fp16, so each load decides afresh
+        if self.packed is not None:  # a packed weight cannot be changed in part
             self.release()
         super().load(name, tensor)
-        if self.may_pack and not self.missing:
-            self.packed = _pack(self.data)
-            if self.packed is not None and not self.keep_plain:
+        if not self.missing:
+            self.packed = self.kernels.pack(self.data)
+            if self.packed is not None:
                 self._allocate("meta")
 
     def move(self, device: torch.device) -> None:
@@ -109,22 +120,4 @@ class Linear(Weight):
 
     @property
     def nbytes(self) -> int:
-        plain = 0 if self.data.is_meta else self.data.nbytes
-        return plain + (0 if self.packed is None else 2 * self.data.numel())
-
-
-def _pack(weight: Tensor) -> Any:
-    """The weight in FBGEMM's fp16 layout, or None if that would change it or is not on offer.
-
-    Decode on a CPU is bound by reading the weights. FBGEMM reads half the bytes and still computes
-    in fp32. A bf16 checkpoint fits fp16, bar the last bits of its very smallest values.
-    """
-    if "fbgemm" not in torch.backends.quantized.supported_engines:
-        return None
-    # Check first: packing clamps values that do not fit, in place. NaN fails the comparison.
-    if not all((rows - rows.half()).abs_().max() <= 2**-25 for rows in weight.split(512)):
-        return None
-    try:
-        return torch.ops.quantized.linear_prepack_fp16(weight, None)
-    except (AttributeError, RuntimeError):  # this torch lacks the operator, or another engine is on
-        return None
+        return self.matrix.nbytes

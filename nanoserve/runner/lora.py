@@ -2,7 +2,7 @@
 
 Each projection holds every slot's matrices, stacked: A as [slots, ranks, in_features] and B as
 [slots, ranks, out_features]. A fused projection gives each of its parts `max_lora_rank` of the
-ranks. Whatever an adapter does not use is zero. `Linear.__call__` has the two products.
+ranks. Whatever an adapter does not use is zero. The back end's `add_lora` has the two products.
 """
 
 import hashlib
@@ -70,13 +70,16 @@ def allocate_slots(weights: Weights, num_slots: int, max_rank: int) -> None:
     like = torch.empty(0, dtype=weights.dtype, device=weights.device)
     for linear in weights.projections:
         (height, width), shape = linear.data.shape, (num_slots, max_rank * len(linear.pieces))
-        linear.lora = like.new_zeros(*shape, width), like.new_zeros(*shape, height)
+        a = like.new_zeros(*shape, width)
+        b = like.new_zeros(*shape, height)
+        linear.lora = weights.kernels.from_tensor(a), weights.kernels.from_tensor(b)
 
 
 def fill_slot(weights: Weights, slot: int, adapter: Adapter) -> None:
     for linear in weights.projections:
         assert linear.lora is not None
-        parts = (stack[slot].zero_().chunk(len(linear.pieces)) for stack in linear.lora)
+        stacks = map(weights.kernels.to_tensor, linear.lora)
+        parts = (stack[slot].zero_().chunk(len(linear.pieces)) for stack in stacks)
         for (name, piece), part_a, part_b in zip(linear.pieces.items(), *parts):
             if name in adapter.matrices:  # sharded as the base weight is
                 a, b = map(torch.from_numpy, adapter.matrices[name])

@@ -1,5 +1,7 @@
 """Runs a ForwardBatch. Holds all that lives on the device: weights, KV cache and graphs."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,9 +21,11 @@ class ModelRunner:
         self.config, self.device = config, torch.device(config.device)
         self.dtype = getattr(torch, config.dtype)
         self.kernels = load_backend(config.backend, self.device)
-        self.weights = Weights(model, self.dtype, self.device, rank, config.tensor_parallel_size)
+        self.weights = Weights(
+            model, self.dtype, self.device, self.kernels, rank, config.tensor_parallel_size
+        )
         self.decoder = Decoder(model, self.weights, self.kernels)
-        self.cache: list[tuple[Tensor, Tensor]] = []  # each layer's keys and values
+        self.cache: list[tuple[Any, Any]] = []  # each layer's keys and values
         self.graphs: DecodeGraphs | None = None
         kv_heads = self.weights.shard(model.num_kv_heads, 1)
         self.block_shape = config.block_size, kv_heads.stop - kv_heads.start, model.head_dim
@@ -49,14 +53,10 @@ class ModelRunner:
         return self.sample(forward(batch)[batch.logits_indices], batch)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        lora_mask = None  # [num_tokens, max_loras, 1]
-        if batch.lora_slots is not None:
-            slots = torch.arange(self.config.max_loras, device=self.device)
-            lora_mask = batch.lora_slots[:, None, None] == slots[:, None]
-        return self.decoder.forward(batch, self.cache, lora_mask)
+        return self.decoder.forward(batch, self.cache)
 
     def sample(self, hidden: Tensor, batch: ForwardBatch) -> sampler.Sampled:
         """`hidden` is [logits rows, hidden_size]."""
         if not len(hidden):  # the step held only early chunks of prompts
             return sampler.Sampled([], {})
-        return sampler.sample(self.decoder.lm_head(hidden).float(), batch, self.kernels)
+        return sampler.sample(self.decoder.compute_logits(hidden), batch, self.kernels)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.backend import Backend
 from nanoserve.model_config import ModelConfig
 from nanoserve.runner.linear import Linear, Piece, Weight
 
@@ -20,8 +21,15 @@ Width = tuple[int, int]  # how many units (heads, say), and the size of one
 
 class Weights:
     def __init__(
-        self, config: ModelConfig, dtype: torch.dtype, device: torch.device, rank: int, ranks: int
+        self,
+        config: ModelConfig,
+        dtype: torch.dtype,
+        device: torch.device,
+        kernels: Backend,
+        rank: int,
+        ranks: int,
     ) -> None:
+        self.kernels = kernels
         self.config, self.dtype, self.device = config, dtype, device
         self.rank, self.num_ranks = rank, ranks
         self.all: list[Weight] = []
@@ -30,14 +38,13 @@ class Weights:
         self._unseen: set[str] = set()  # the name that a tied table did not come under last time
 
     def vector(self, size: int, *names: str) -> Weight:
-        return self._add(Weight({f"{name}.weight": Piece((size,)) for name in names}, self.dtype))
+        pieces = {f"{name}.weight": Piece((size,)) for name in names}
+        return self._add(Weight(pieces, self.dtype, self.kernels))
 
     def table(self, name: str) -> Linear:
-        """An embedding or the output layer. One that is both keeps its plain rows for look-ups."""
+        """An embedding, the output layer, or one table that is both."""
         shape = self.config.vocab_size, self.config.hidden_size
-        table = Linear({name: Piece(shape)}, self.dtype, self.device, keep_plain=name == EMBEDDING)
-        table.may_pack &= name == LM_HEAD or self.config.tied_embeddings
-        return self._add(table)
+        return self._add(Linear({name: Piece(shape)}, self.dtype, self.kernels))
 
     def fan_out(self, parent: str, **widths: Width) -> Linear:
         """Projections of the hidden state, fused into one matrix product."""
@@ -60,10 +67,11 @@ class Weights:
         bias = None
         if pieces.keys() <= set(self.config.biased):
             cut = {f"{parent}.{n}_proj.bias": Piece(p.shape[:1], p.rows) for n, p in pieces.items()}
-            bias = self._add(Weight(cut, self.dtype))
+            bias = self._add(Weight(cut, self.dtype, self.kernels))
         named = {f"{parent}.{name}_proj.weight": piece for name, piece in pieces.items()}
-        self.projections.append(self._add(Linear(named, self.dtype, self.device, bias, all_reduce)))
-        return self.projections[-1]
+        linear = Linear(named, self.dtype, self.kernels, bias, all_reduce)
+        self.projections.append(linear)
+        return self._add(linear)
 
     def _add(self, weight: Any) -> Any:
         self.all.append(weight)
@@ -95,15 +103,24 @@ class Weights:
     def _tie(self, tensors: dict[str, Tensor], names: set[str]) -> None:
         """A state dict has a tied table under both its names. Leave one, as EMBEDDING."""
         head = tensors.pop(LM_HEAD) if LM_HEAD in names else tensors[EMBEDDING]
-        given, held = tensors.setdefault(EMBEDDING, head), self.by_name[EMBEDDING].data
+        given = tensors.setdefault(EMBEDDING, head)
         if given.data_ptr() != head.data_ptr() and not given.equal(head):
             raise ValueError(f"{LM_HEAD} differs from {EMBEDDING}: unset tie_word_embeddings.")
         # If the second name comes alone, after the model is whole, it must not begin a new one.
         is_echo = len(tensors) == 1 and names == self._unseen and not self.missing()
         self._unseen = {EMBEDDING, LM_HEAD} - names
-        if is_echo and held.equal(given.to(held)):
+        if is_echo and self._embedding_equals(given):
             tensors.clear()
             self._unseen = set()
+
+    def _embedding_equals(self, given: Tensor) -> bool:
+        table = self.by_name[EMBEDDING]
+        assert isinstance(table, Linear)
+        held = table.data
+        if table.packed is not None:
+            every_token = torch.arange(len(given), device=self.device)
+            held = self.kernels.to_tensor(self.kernels.embed(every_token, table.packed))
+        return held.allclose(given.to(held), rtol=0, atol=2**-25)  # packing may round that much
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load checked tensors. Old and new never mix: all are missing until they have come."""

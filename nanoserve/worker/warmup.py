@@ -114,7 +114,10 @@ def size_cache(worker: TpModelWorker, activations: int, sampler: int) -> None:
 
 
 def compile_kernels(worker: TpModelWorker) -> None:
-    """Attention has three variants: a prompt's, split decode and, with many requests, unsplit."""
+    """Attention has three variants: a prompt's, split decode and, with many requests, unsplit.
+
+    That is in Triton. Numba's kernels have one each, and `load_backend` has compiled them already.
+    """
     if worker.config.backend == "triton" and is_full_size(worker):
         num_seqs, num_tokens = limits(worker)
         for lengths in [min(num_tokens, worker.max_length, 128)], [1], [1] * num_seqs:
@@ -123,8 +126,8 @@ def compile_kernels(worker: TpModelWorker) -> None:
 
 def capture_graphs(worker: TpModelWorker) -> None:
     config, runner = worker.config, worker.runner
-    # The twins read lengths on the host, which a graph cannot do. And NCCL cannot shut down while
-    # a graph holds its all-reduces, so a dead rank would leave the others hanging.
+    # The reference reads lengths on the host, which a graph cannot do. And NCCL cannot shut down
+    # while a graph holds its all-reduces, so a dead rank would leave the others hanging.
     possible = config.backend == "triton" and config.tensor_parallel_size == 1
     if possible and not config.enforce_eager and cuda_graphs.can_capture(runner.device):
         ones = [1] * cuda_graphs.buckets(worker.max_num_seqs)[-1]
@@ -133,7 +136,7 @@ def capture_graphs(worker: TpModelWorker) -> None:
 
 
 def is_full_size(worker: TpModelWorker) -> bool:
-    """A CPU has no fixed memory to fill and nothing to compile, so it is spared the wait."""
+    """A CPU has no fixed memory to fill, so it is spared the wait."""
     return worker.runner.device.type != "cpu" or FULL_SIZE_ON_CPU
 
 

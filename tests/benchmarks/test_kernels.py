@@ -1,14 +1,16 @@
-"""Each kernel against its twin and the naive version, in Qwen3-0.6B's shapes.
+"""Each kernel against the reference and the usual PyTorch, in Qwen3-0.6B's shapes.
 
 Without a GPU, Triton runs only with --toy: the interpreter's speed says nothing about a kernel.
 """
+
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nanoserve.kernels.backend import load_backend
+from tests.kernels.backends import on_tensors
 from tests.tiny import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +18,8 @@ ON_GPU = DEVICE == "cuda"
 MODERN = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
 DTYPE = torch.bfloat16 if MODERN else torch.float16 if ON_GPU else torch.float32
 HEADS, KV_HEADS, HEAD_DIM, BLOCK = 16, 8, 128, 16
-arms = pytest.mark.parametrize("arm", ["triton", "twin", "naive"])
+OURS = ["triton", "numba", "reference"]
+arms = pytest.mark.parametrize("arm", OURS)
 
 
 @pytest.fixture
@@ -25,7 +28,9 @@ def kernels(arm, toy):
         pytest.importorskip("triton")
         if not (ON_GPU or toy):
             pytest.skip("needs a GPU, or --toy")
-    return load_backend("triton" if arm == "triton" else "torch", torch.device(DEVICE))
+    if arm == "numba" and ON_GPU:
+        pytest.skip("is for a CPU")
+    return on_tensors(arm if arm in ("triton", "numba") else "torch")
 
 
 @pytest.fixture
@@ -62,11 +67,13 @@ def paged(kernels, query_len, lengths):
     keys, values = (cache.normal_() for cache in kernels.new_cache(shape, query))
     table = torch.randperm(len(keys), device=DEVICE).int().view(-1, width)
     starts = torch.arange(0, len(query) + 1, query_len, device=DEVICE).int()
-    plan = kernels.plan_attention(starts, starts.new_tensor(lengths), table, query_len, query, keys)
+    plan = kernels.plan_attention(
+        starts, starts.new_tensor(lengths), table, query_len, query.shape, keys
+    )
     return query, keys, values, plan, table
 
 
-@pytest.mark.parametrize("arm", ["triton", "twin", "naive", "a plain copy"])
+@pytest.mark.parametrize("arm", [*OURS, "SDPA on a padded copy", "a plain copy"])
 def test_decode_attention(kernels, time_it, size, arm):
     """The goal on an H100: 85% of the copy's GB/s."""
     lengths = [size(20, 900, 900) + i * 37 % size(9, 200, 200) for i in range(size(2, 32, 256))]
@@ -75,20 +82,19 @@ def test_decode_attention(kernels, time_it, size, arm):
     if arm == "a plain copy":
         target = torch.empty_like(values)
         return time_it(group, lambda: target.copy_(values), 2 * values.nbytes)
-    keys = keys.contiguous() if arm == "naive" else keys
     mask = torch.arange(table.shape[1] * BLOCK, device=DEVICE) < table.new_tensor(lengths)[:, None]
 
-    def naive():
+    def padded():
         k, v = (cache[table].flatten(1, 2).transpose(1, 2) for cache in (keys, values))
         F.scaled_dot_product_attention(
             query[:, :, None], k, v, mask[:, None, None], enable_gqa=True
         )
 
-    call = naive if arm == "naive" else lambda: kernels.paged_attention(query, keys, values, plan)
+    call = (lambda: kernels.paged_attention(query, keys, values, plan)) if arm in OURS else padded
     time_it(group, call, 2 * sum(lengths) * values[0, 0].nbytes)
 
 
-@pytest.mark.parametrize("arm", ["triton", "twin", "naive", "SDPA's FlashAttention"])
+@pytest.mark.parametrize("arm", [*OURS, "SDPA's FlashAttention"])
 def test_prefill_attention(kernels, time_it, size, arm):
     """The goal on an H100: 0.9 times FlashAttention's speed."""
     length = size(20, 1024, 4096)
@@ -98,75 +104,52 @@ def test_prefill_attention(kernels, time_it, size, arm):
         pytest.skip("FlashAttention needs sm_80")
 
     def unpaged():
-        with sdpa_kernel(SDPBackend.MATH if arm == "naive" else SDPBackend.FLASH_ATTENTION):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
-    ours = arm in ("triton", "twin")
-    call = (lambda: kernels.paged_attention(query, keys, values, plan)) if ours else unpaged
+    call = (lambda: kernels.paged_attention(query, keys, values, plan)) if arm in OURS else unpaged
     time_it(f"prefill attention, {length:,} tokens", call)
 
 
-@arms
+@pytest.mark.parametrize("arm", [*OURS, "one sort of all rows"])
 def test_sampling(kernels, time_it, size, arm):
-    """The goal on an H100: 10 times the speed of the naive version, which sorts."""
+    """The goal on an H100: 10 times the speed of one sort of all rows."""
     rows, vocab_size = size(2, 32, 128), size(500, 151_936, 151_936)
     logits = (randn(rows, vocab_size) * 3).float()
     settings = [torch.full((rows,), value, device=DEVICE) for value in (0.8, 0.0, 50, 0.9)]
     settings[2], keys = settings[2].int(), torch.arange(rows, device=DEVICE).int()
 
-    def naive():
+    def by_sorting():
         ranked, order = (logits / 0.8).sort(descending=True)
         ranked[:, 50:] = -torch.inf
         p = ranked.softmax(1)
         p.masked_fill_(p.cumsum(1) - p >= 0.9, 0)
         order.gather(1, (p / torch.empty_like(p).exponential_()).argmax(1, keepdim=True))
 
-    call = naive if arm == "naive" else lambda: kernels.sample(logits, *settings, keys)
+    call = (lambda: kernels.sample(logits, *settings, keys)) if arm in OURS else by_sorting
     time_it(f"top-k and top-p sampling, {rows} × {vocab_size:,}", call)
 
 
 @arms
-def test_norm(kernels, time_it, size, arm):
+def test_norm(kernels, time_it, size):
     (x, residual), weight = randn(2, size(2, 512, 32768), 1024), randn(1024)
-
-    def naive():
-        total = (x + residual).float()
-        (total * (total.square().mean(1, keepdim=True) + 1e-6).rsqrt()).to(DTYPE) * weight
-
-    call = naive if arm == "naive" else lambda: kernels.add_rms_norm(x, residual, weight, 1e-6)
+    call = partial(kernels.add_rms_norm, x, residual, weight, 1e-6)
     time_it(f"add and RMSNorm, {len(x):,} tokens", call, 4 * x.nbytes)
 
 
 @arms
-def test_activation(kernels, time_it, size, arm):
+def test_activation(kernels, time_it, size):
     x = randn(size(2, 512, 32768), 2 * 3072)
-    gate, up = x.chunk(2, 1)
-    call = (
-        (lambda: gate * gate.sigmoid() * up) if arm == "naive" else lambda: kernels.silu_and_mul(x)
-    )
+    call = partial(kernels.silu_and_mul, x)
     time_it(f"SiLU and multiply, {len(x):,} tokens", call, 1.5 * x.nbytes)
 
 
 @arms
-def test_rope(kernels, time_it, size, arm):
+def test_rope(kernels, time_it, size):
     count = size(2, 512, 32768)
-    qkv, rotation = (
-        randn(count, HEADS + 2 * KV_HEADS, HEAD_DIM),
-        randn(2, count, 1, HEAD_DIM).float(),
-    )
+    qkv = randn(count, HEADS + 2 * KV_HEADS, HEAD_DIM)
+    cos, sin = randn(2, count, 1, HEAD_DIM).float()
     keys, values = kernels.new_cache((count // BLOCK + 1, BLOCK, KV_HEADS, HEAD_DIM), qkv)
-    slots, flat = torch.arange(count, device=DEVICE), randn(2, count, KV_HEADS, HEAD_DIM)
-
-    def naive():
-        *qk, flat[1, slots] = qkv.split([HEADS, KV_HEADS, KV_HEADS], 1)
-        swapped = [torch.cat(x.chunk(2, 2)[::-1], 2) for x in qk]
-        _, flat[0, slots] = (
-            (x * rotation[0] + y * rotation[1]).to(DTYPE) for x, y in zip(qk, swapped)
-        )
-
-    def fused():
-        kernels.rope_and_write_kv(qkv, *rotation, slots, keys, values, None, 0.0)
-
-    time_it(
-        f"RoPE and KV write, {count:,} tokens", naive if arm == "naive" else fused, 2 * qkv.nbytes
-    )
+    slots = torch.arange(count, device=DEVICE)
+    call = partial(kernels.rope_and_write_kv, qkv, cos, sin, slots, keys, values, None, 0.0)
+    time_it(f"RoPE and KV write, {count:,} tokens", call, 2 * qkv.nbytes)

@@ -13,8 +13,8 @@ from tests.benchmarks import harness
 SWITCHES = {
     "continuous batching": ("prefix", {"max_num_seqs": 1}),
     "prefix caching": ("prefix", {"enable_prefix_caching": False}),
-    "packed weights": ("single", ("nanoserve.runner.linear._pack", lambda weight: None)),
-    "attention in place": ("prefix", ("nanoserve.kernels.attention_twin.MAX_IN_PLACE", 0)),
+    "fp16 weights": ("single", ("nanoserve.kernels.cpu.matmul._fits_fp16", lambda weight: False)),
+    "the numba back end": ("prefix", {"backend": "torch"}),
 }
 CODE = """def summarise(orders):
     totals = {}

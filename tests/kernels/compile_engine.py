@@ -42,7 +42,7 @@ def pretend(capability, dtype):
     model_runner.ModelRunner.load_weights = lambda self: [
         w.missing.clear() for w in self.weights.all
     ]
-    linear.Linear.__call__ = lambda self, x, mask=None: x.new_empty(len(x), len(self.data))
+    linear.Linear.__call__ = lambda self, x, slots=None: x.new_empty(len(x), len(self.data))
     return StandInDriver(capability)
 
 

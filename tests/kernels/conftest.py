@@ -1,14 +1,21 @@
 import pytest
 import torch
 
-from nanoserve.kernels.backend import load_backend
+from tests.kernels.backends import on_tensors
 from tests.tiny import DEVICE, needs_triton
 
+on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="this machine's kernel tests use its GPU")
+BACKENDS = [
+    "torch",
+    pytest.param("triton", marks=needs_triton),
+    pytest.param("numba", marks=on_a_cpu),
+]
 
-@pytest.fixture(params=["torch", pytest.param("triton", marks=needs_triton)])
+
+@pytest.fixture(params=BACKENDS)
 def kernels(request, monkeypatch):
     """Each back end in turn. Interpreted kernels have their loads and stores checked."""
-    backend = load_backend(request.param, torch.device(DEVICE))
+    backend = on_tensors(request.param)
     if request.param == "triton" and DEVICE == "cpu":
         from tests.kernels.triton_internals import check_interpreter
 
@@ -23,3 +30,13 @@ def dtype(request):
     if request.param == torch.bfloat16 and old_gpu:
         pytest.skip("bfloat16 needs sm_80")
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    """The numba back end has only fp32."""
+
+    def is_possible(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("kernels") != "numba" or params.get("dtype") in (None, torch.float32)
+
+    items[:] = filter(is_possible, items)

@@ -1,4 +1,4 @@
-"""Gate 1, values: paged attention and its twin against the oracle, on odd sizes."""
+"""Gate 1, values: each back end's paged attention against the oracle, on odd sizes."""
 
 import pytest
 import torch
@@ -31,7 +31,9 @@ def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_
     query_lens, seq_lens = torch.tensor(lengths, device=DEVICE).T
     starts = torch.cat([query_lens[:1] * 0, query_lens.cumsum(0)]).int()
     query = torch.cat(queries)
-    plan = kernels.plan_attention(starts, seq_lens.int(), table, int(query_lens.max()), query, keys)
+    plan = kernels.plan_attention(
+        starts, seq_lens.int(), table, int(query_lens.max()), query.shape, keys
+    )
     return (query, keys, values, plan), torch.cat(expected)
 
 
@@ -59,24 +61,25 @@ def test_a_group_wider_than_a_tile(kernels):
 
 @pytest.mark.parametrize("processors", [1, 8, 132])
 def test_decode_and_drafts_with_and_without_split_kv(kernels, dtype, processors, monkeypatch):
-    if not kernels.transposed_keys:
+    if kernels.name == "triton":
         monkeypatch.setattr("nanoserve.kernels.attention.describe_chip", lambda _: (7, processors))
     # With 66 tokens and 5 queries, the first query sees nothing at all of the last split.
     plan = check(kernels, [(1, 300), (5, 66), (1, 2)], dtype)
-    assert kernels.transposed_keys or plan.num_splits == {1: 1, 8: 5, 132: 16}[processors]
+    assert kernels.name != "triton" or plan.num_splits == {1: 1, 8: 5, 132: 16}[processors]
 
 
 def test_a_page_beyond_element_two_to_the_31(kernels):
-    """The cache is 8 GiB of address space. On a CPU only its last page is ever touched."""
-    like = torch.empty(0, dtype=torch.float16, device=DEVICE)
+    """The cache is 8 or 16 GiB of address space. On a CPU only its last page is ever touched."""
+    dtype = torch.float32 if kernels.name == "numba" else torch.float16
+    like = torch.empty(0, dtype=dtype, device=DEVICE)
     try:
         keys, values = kernels.new_cache((2**21 + 1, 16, 1, 64), like)
     except RuntimeError:
-        pytest.skip("cannot reserve 8 GiB")
+        pytest.skip("cannot reserve that much")
     last, qkv = len(keys) - 1, torch.randn(5, 4, 64).to(like)
     slots, cos = last * 16 + torch.arange(5, device=DEVICE), torch.ones(5, 1, 64, device=DEVICE)
     query = kernels.rope_and_write_kv(qkv, cos, cos * 0, slots, keys, values, None, 0.0)
     tables = (torch.tensor(t, dtype=torch.int32, device=DEVICE) for t in ([0, 5], [5], [[last]]))
-    plan = kernels.plan_attention(*tables, 5, query, keys)
+    plan = kernels.plan_attention(*tables, 5, query.shape, keys)
     out = kernels.paged_attention(query, keys, values, plan)
     oracles.assert_close(out, oracles.attention(*qkv.split([2, 1, 1], 1)))

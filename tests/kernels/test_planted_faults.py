@@ -24,14 +24,13 @@ def mutate(tmp_path, file, old, new):
 
 def test_an_off_by_one_in_the_causal_mask(kernels, tmp_path):
     faulty = mutate(tmp_path, "attention.py", "positions[None, :] <=", "positions[None, :] <")
-    kernels = kernels._replace(paged_attention=faulty["paged_attention"])
+    kernels.paged_attention = faulty["paged_attention"]
     with pytest.raises(AssertionError, match="not close"):
         test_attention.test_any_block_size(kernels, 16)
 
 
 def test_a_store_without_its_mask(kernels, tmp_path):
     faulty = mutate(tmp_path, "activation.py", "* up, mask=mask)", "* up)")
+    kernels.silu_and_mul = faulty["silu_and_mul"]
     with pytest.raises(Exception, match="out of bounds"):
-        test_layers.test_silu_and_mul(
-            kernels._replace(silu_and_mul=faulty["silu_and_mul"]), torch.float32, 3
-        )
+        test_layers.test_silu_and_mul(kernels, torch.float32, 3)

@@ -1,4 +1,4 @@
-"""Gate 1, values: the sampling kernel and its twin against a sort, and against the odds."""
+"""Gate 1, values: each back end's sampling against a sort, and against the odds."""
 
 import numpy as np
 import pytest
@@ -71,7 +71,7 @@ def test_the_top_k_may_all_share_one_lane(kernels):
 
 @pytest.mark.parametrize("settings", SETTINGS[:5], ids=str)
 def test_frequencies_match_the_exact_distribution(kernels, settings):
-    interpreted = DEVICE == "cpu" and not kernels.transposed_keys
+    interpreted = DEVICE == "cpu" and kernels.name == "triton"
     count, logits = 120 if interpreted else 8000, torch.randn(12)
     p = oracles.distribution(logits, **settings)
     # Half vary the seed and half the position, as a batch and a single reply do.

@@ -48,8 +48,8 @@ def test_bytes_loaded(folder, score, monkeypatch):
     llm, watched = tiny.engine(folder, backend="triton"), []
     runner, loads = llm.engine.worker.runner, count_loads(monkeypatch, watched)
     sample = runner.kernels.sample
-    runner.kernels = runner.kernels._replace(
-        sample=lambda logits, *settings: watched.append(logits) or sample(logits, *settings)
+    tiny.replace_sampling(
+        llm, lambda logits, *args, **named: watched.append(logits) or sample(logits, *args, **named)
     )
 
     def run():

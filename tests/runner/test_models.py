@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from nanoserve.runner.linear import Linear, Piece
 from tests import tiny
 
 LLAMA3 = {
@@ -23,12 +22,14 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=tiny.needs_triton)])
+@pytest.mark.parametrize(
+    "backend", ["torch", "numba", pytest.param("triton", marks=tiny.needs_triton)]
+)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family(tmp_path, name, backend):
     family, changes = FAMILIES[name]
     folder = tiny.save_model(tmp_path, family, **changes)
-    device, count = ("cpu", 20) if backend == "torch" else (tiny.DEVICE, 3)
+    device, count = ("cpu", 20) if backend != "triton" else (tiny.DEVICE, 3)
     llm = tiny.engine(folder, backend=backend, device=device, dtype="float32", num_kv_blocks=9)
     tiny.assert_matches(llm, tiny.reference(folder), tiny.prompt(18), count)
 
@@ -64,32 +65,3 @@ def test_the_real_model():
     with tiny.engine(tiny.SMOLLM2) as llm:
         assert llm.chat(messages, tiny.greedy(1), use_tqdm=False)[0].prompt_token_ids == ids
         tiny.assert_matches(llm, tiny.reference(tiny.SMOLLM2), ids, 24, tolerance=5e-4)
-
-
-def load(linear, weight):
-    source = weight.clone()
-    linear.load("w", source)
-    assert source.nan_to_num().equal(weight.nan_to_num())
-    x = torch.randn(3, 40)
-    torch.testing.assert_close(linear(x), x @ weight.T, equal_nan=True)
-    return linear.packed is not None
-
-
-@pytest.mark.skipif(
-    "fbgemm" not in torch.backends.quantized.supported_engines, reason="FBGEMM is for x86"
-)
-def test_weights_are_packed_only_while_fp16_holds_them():
-    linear = Linear({"w": Piece((24, 40))}, torch.float32, torch.device("cpu"))
-    exact = torch.randn(24, 40).bfloat16().float()
-    for changed in exact + 1e-5, exact.index_fill(0, torch.tensor(3), 1e5), exact / 0 * 0:
-        assert load(linear, exact)
-        assert not load(linear, changed)
-
-
-def test_without_fbgemm_the_plain_product_is_used(monkeypatch):
-    def missing(*args):
-        raise RuntimeError("no such engine")
-
-    monkeypatch.setattr(torch.ops.quantized, "linear_prepack_fp16", missing, raising=False)
-    linear = Linear({"w": Piece((24, 40))}, torch.float32, torch.device("cpu"))
-    assert not load(linear, torch.randn(24, 40).half().float())
