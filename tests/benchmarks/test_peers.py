@@ -1,6 +1,7 @@
 """nanoserve against transformers and llama.cpp on a CPU, each in a process of its own."""
 
 import json
+import tempfile
 
 import pytest
 
@@ -43,11 +44,14 @@ def test_throughput(measure, isolated, model, toy, tmp_path, name, engine):
     measure(f"peers: {name}", engine, start(engine), 3 if name == "batch" else 5, beside)
 
 
-@pytest.mark.parametrize("engine", FIRST_TOKEN)
-def test_launch_to_first_token(measure, model, engine):
-    def launch(engine=engine):
-        script = f"import os, sys\nmodel = {model!r}" + FIRST_TOKEN[engine] + REPORT
-        return {"peak MiB": json.loads(tiny.python("-c", script).stdout) / 1024}
+@pytest.mark.parametrize("arm", [*FIRST_TOKEN, "nanoserve, compiling"])
+def test_launch_to_first_token(measure, model, tmp_path, arm):
+    def launch(arm=arm):
+        env = tiny.environment()
+        if "compiling" in arm:
+            env["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(dir=tmp_path)
+        script = f"import os, sys\nmodel = {model!r}" + FIRST_TOKEN[arm.split(",")[0]] + REPORT
+        return {"peak MiB": json.loads(tiny.python("-c", script, env=env).stdout) / 1024}
 
-    beside = None if engine == "nanoserve" else lambda: launch("nanoserve")
-    measure("peers: launch to first token", engine, launch, 5, beside)
+    beside = None if arm == "nanoserve" else lambda: launch("nanoserve")
+    measure("peers: launch to first token", arm, launch, 3, beside)

@@ -1,0 +1,121 @@
+"""The numba back end against this machine's limits, and against the libraries that it could use."""
+
+import time
+from statistics import median
+
+import numba
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from nanoserve import LLM
+from nanoserve.kernels.cpu import matmul
+from nanoserve.worker import memory
+from tests import tiny
+from tests.benchmarks import harness, peers
+
+LAYER = [(960, 576), (576, 576), (3072, 576), (576, 1536)]  # SmolLM2-135M's four matrices
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+@numba.njit(parallel=True, fastmath=True)
+def read(data):
+    """Add up [threads, 8, n]. Eight places at once in each thread is the fastest way found."""
+    total = np.float32(0)
+    for thread in numba.prange(len(data)):
+        for i in range(data.shape[2]):
+            for stream in range(8):
+                total += data[thread, stream, i]
+    return total
+
+
+def test_share_of_read_bandwidth(measure, model, toy):
+    with LLM(model, device="cpu") as llm:
+        weight_bytes = sum(weight.nbytes for weight in llm.engine.worker.runner.weights.all)
+        threads = torch.get_num_threads()
+        data = np.ones((threads, 8, weight_bytes // (32 * threads) | 1), np.float32)
+        read(data)
+        rounds = []
+
+        def work():
+            bandwidth = data.nbytes / median(seconds(lambda: read(data)) for _ in range(20))
+            used = harness.generate(llm, harness.workload("single", toy))["tokens/s"] * weight_bytes
+            rounds.append((bandwidth / 1e9, used / 1e9, 100 * used / bandwidth))
+            return dict(zip(["a plain read, GB/s", "weights, GB/s", "%"], np.median(rounds, 0)))
+
+        measure("bandwidth: the weights read, on `single`", "median of the rounds", work, rounds=7)
+
+
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_threading_layer(measure, isolated, model, toy, tmp_path, monkeypatch, layer):
+    """Numba falls back on `workqueue` where it finds neither OpenMP nor TBB."""
+
+    def start(layer):
+        monkeypatch.setenv("NUMBA_THREADING_LAYER", layer)
+        run = isolated(peers.start, "nanoserve", model, tmp_path)
+        return lambda: run(harness.workload("single", toy))
+
+    beside = None if layer == "default" else start("default")
+    measure("threads: Numba's threading layer, on `single`", layer, start(layer), 5, beside)
+
+
+def fbgemm(x, packed):
+    with torch._C.DisableTorchFunctionSubclass():  # or asking the packed object takes long
+        return torch.ops.quantized.linear_dynamic_fp16(x, packed)
+
+
+def test_products(benchmark, toy):
+    """The matrices of all 30 layers, so that they come from memory and not from the CPU's cache."""
+    weights = [torch.randn(shape).bfloat16().float() for shape in LAYER * (1 if toy else 30)]
+    arms = {
+        "numba": (lambda x, w: matmul.linear(x.numpy(), w), list(map(matmul.pack, weights))),
+        "F.linear": (F.linear, weights),
+    }
+    if "fbgemm" in torch.backends.quantized.supported_engines:
+        arms["FBGEMM"] = fbgemm, [torch.ops.quantized.linear_prepack_fp16(w, None) for w in weights]
+
+    def row(num_tokens):
+        inputs = [torch.randn(num_tokens, weight.shape[1]) for weight in weights]
+        times = {name: [] for name in arms}
+        for _ in range(9):
+            for name, (product, matrices) in arms.items():
+                start = time.perf_counter()
+                for x, matrix in zip(inputs, matrices):
+                    product(x, matrix)
+                times[name].append(1000 * (time.perf_counter() - start))
+        return {"arm": str(num_tokens)} | {f"{name}, ms": median(times[name]) for name in arms}
+
+    benchmark.group = "products: tokens"
+    counts = [1, 4] if toy else [1, 4, 16, 32, 128, 512]
+    benchmark.extra_info["rows"] = benchmark.pedantic(lambda: list(map(row, counts)))
+
+
+def long_decodes(model, toy):
+    """The requests share their prompt, so that the cache is small and all else stands out."""
+    llm, prompt = LLM(model, device="cpu"), tiny.prompt(20 if toy else 4001)
+    for i in range(256):
+        llm.engine.add_request(str(i), prompt, tiny.greedy(None))
+    while len(llm.engine.step()) < 256:
+        pass
+
+    def step():
+        memory.empty_cache(torch.device("cpu"))
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")  # resets the peak
+        before = harness.mebibytes()
+        llm.engine.step()
+        return {"peak MiB above the start": harness.mebibytes("VmHWM") - before}
+
+    return step
+
+
+@tiny.needs_linux
+def test_memory_of_long_decodes(measure, isolated, model, toy):
+    group = "scaling: a step of 256 decodes with 4,000 tokens of context"
+    measure(group, "numba", isolated(long_decodes, model, toy))
