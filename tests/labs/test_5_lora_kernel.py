@@ -1,4 +1,4 @@
-"""Lab 5: a Triton kernel for LoRA. Add kernels/lora.py, and call it from runner/linear.py."""
+"""Lab 5: a Triton kernel for LoRA. Add kernels/lora.py, and import it in triton_backend.py."""
 
 import torch
 from peft import PeftModel

@@ -57,11 +57,6 @@ def test_no_prefix_hit_survives(folder):
         assert tiny.tokens(llm, PROMPT, GREEDY) == expected and llm.stats().cached_tokens == 0
 
 
-def owner(array):
-    """The tensor whose memory a NumPy array shows."""
-    return array if torch.is_tensor(array) else owner(array.base)
-
-
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_level_2_holds_no_tensor_of_any_size(pair, backend):
     llm = tiny.engine(pair[0], enable_lora=True, backend=backend)
@@ -70,7 +65,7 @@ def test_level_2_holds_no_tensor_of_any_size(pair, backend):
     tensors += [weight.data for weight in runner.weights.all if not weight.data.is_meta]
     if backend == "numba":
         tensors += [linear.packed.panels for linear in runner.weights.projections]
-    storages = [weakref.ref(owner(tensor).untyped_storage()) for tensor in tensors]
+    storages = [weakref.ref(tiny.storage(tensor)) for tensor in tensors]
     del tensors
     llm.sleep(level=2)
     assert not any(storage() is not None for storage in storages)
