@@ -7,7 +7,7 @@ if not _Path(__file__).with_name("kernels").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
 from nanoserve.llm import LLM
-from nanoserve.request_types import LoRARequest
-from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
+from nanoserve.options.outputs import LoRARequest
+from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = ["LLM", "LoRARequest", "SamplingParams", "StructuredOutputsParams"]

@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from nanoserve.checks import check, check_list, naming
-from nanoserve.completion import Job
-from nanoserve.config import EngineConfig
-from nanoserve.engine import Engine
-from nanoserve.intake import Prompt
-from nanoserve.request_types import LoRARequest, RequestOutput, Stats
-from nanoserve.sampling_params import SamplingParams
-from nanoserve.tokenizer import Tokenizer
+from nanoserve.engine.completion import Job
+from nanoserve.engine.engine import Engine
+from nanoserve.engine.input_processor import Prompt
+from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.options.checks import check, check_list, naming
+from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.outputs import LoRARequest, RequestOutput, Stats
+from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.worker import sleep
 from nanoserve.worker.tp_worker import TpModelWorker
 

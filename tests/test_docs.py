@@ -10,7 +10,7 @@ import shutil
 import pytest
 
 from nanoserve import SamplingParams, generate
-from nanoserve.config import EngineConfig
+from nanoserve.options.engine_config import EngineConfig
 from tests import tiny
 from tests.benchmarks import report
 

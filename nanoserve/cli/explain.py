@@ -4,12 +4,12 @@ import sys
 import textwrap
 from os.path import commonprefix
 
+from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.sampler import Sampled
 from nanoserve.scheduler.block_pool import BlockPool
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.scheduler.scheduler import Scheduler
-from nanoserve.tokenizer import Tokenizer
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
 
 LEGEND = "Blocks: a digit is its request's (r12 is 2), * shared, + cached, . empty"

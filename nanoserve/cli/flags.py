@@ -6,10 +6,10 @@ import json
 import secrets
 from typing import Any, NoReturn
 
-from nanoserve.checks import kind_of, naming
-from nanoserve.config import EngineConfig
-from nanoserve.prompt_file import read_text
-from nanoserve.sampling_params import SamplingParams, StructuredOutputsParams
+from nanoserve.cli.prompt_file import read_text
+from nanoserve.options.checks import kind_of, naming
+from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Where the command differs from the library: it should give a whole, sensible answer.
 DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}

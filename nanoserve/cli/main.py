@@ -14,12 +14,13 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from nanoserve import LLM, LoRARequest, SamplingParams, flags
-from nanoserve.checks import naming
-from nanoserve.engine import Engine
-from nanoserve.explain import explain
-from nanoserve.prompt_file import read_prompts, read_text
-from nanoserve.request_types import RequestOutput
+from nanoserve import LLM, LoRARequest, SamplingParams
+from nanoserve.cli import flags
+from nanoserve.cli.explain import explain
+from nanoserve.cli.prompt_file import read_prompts, read_text
+from nanoserve.engine.engine import Engine
+from nanoserve.options.checks import naming
+from nanoserve.options.outputs import RequestOutput
 
 Record = dict[str, Any]  # "prompt" or "messages", and perhaps "id"
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -141,9 +142,3 @@ def write_json(out: TextIO, record: Record, result: RequestOutput) -> None:
 def harmless(text: str) -> str:
     """Spell out control characters, so that a model cannot drive the terminal."""
     return CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
-
-
-if __name__ == "__main__":
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    sys.exit(main(sys.argv[1:]))

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from nanoserve.checks import check, check_names, naming
+from nanoserve.options.checks import check, check_names, naming
 
 # UTF-32's marks begin with UTF-16's, so they are tried first.
 MARKS = {

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from nanoserve.detokenizer import Detokenizer
-from nanoserve.request_types import CompletionOutput, Logprob, RequestOutput
+from nanoserve.engine.detokenizer import Detokenizer
+from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.options.outputs import CompletionOutput, Logprob, RequestOutput
 from nanoserve.runner.sampler import RowLogprobs
 from nanoserve.scheduler.request import Request
-from nanoserve.tokenizer import Tokenizer
 
 
 class Completion:

@@ -1,7 +1,7 @@
 """Turns a growing list of tokens into growing text, and finds stop strings in it."""
 
-from nanoserve.sampling_params import SamplingParams
-from nanoserve.tokenizer import Tokenizer
+from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.options.sampling_params import SamplingParams
 
 BROKEN = "\ufffd"  # what a decoder writes for a character that lacks some of its bytes
 MAX_HELD = 16  # tokens; without a bound, a run of stray bytes would cost quadratic time

@@ -8,19 +8,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from nanoserve.checks import check
-from nanoserve.completion import Completion, Job
-from nanoserve.config import EngineConfig, log
-from nanoserve.files import locate
-from nanoserve.freeze import frozen_gc
-from nanoserve.intake import Intake, Prompt
-from nanoserve.model_config import read_model_config
-from nanoserve.request_types import LoRARequest, RequestOutput, Stats
+from nanoserve.engine.completion import Completion, Job
+from nanoserve.engine.gc_freeze import frozen_gc
+from nanoserve.engine.input_processor import Intake, Prompt
+from nanoserve.loading.hub import locate
+from nanoserve.loading.model_config import read_model_config
+from nanoserve.loading.tokenizer import TOKENIZER_FILES, Tokenizer
+from nanoserve.options.checks import check
+from nanoserve.options.engine_config import EngineConfig, log
+from nanoserve.options.outputs import LoRARequest, RequestOutput, Stats
+from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.runner.sampler import Sampled
-from nanoserve.sampling_params import SamplingParams
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.scheduler.scheduler import Scheduler
-from nanoserve.tokenizer import TOKENIZER_FILES, Tokenizer
 from nanoserve.worker import sleep, warmup
 from nanoserve.worker.ranks import Ranks
 from nanoserve.worker.tp_worker import TpModelWorker

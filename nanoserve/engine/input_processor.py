@@ -8,16 +8,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from nanoserve.checks import check, check_list, check_names
-from nanoserve.completion import Completion, Job
-from nanoserve.files import locate
-from nanoserve.request_types import Adapter, LoRARequest
-from nanoserve.runner.lora import ADAPTER_FILES, read_adapter
-from nanoserve.sampling_params import BIG, SamplingParams
+from nanoserve.engine.completion import Completion, Job
+from nanoserve.loading.adapters import ADAPTER_FILES, read_adapter
+from nanoserve.loading.hub import locate
+from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.options.checks import check, check_list, check_names
+from nanoserve.options.outputs import Adapter, LoRARequest
+from nanoserve.options.sampling_params import BIG, SamplingParams
 from nanoserve.scheduler.grammar import GrammarCompiler
 from nanoserve.scheduler.ngram import NgramProposer
 from nanoserve.scheduler.request import Request
-from nanoserve.tokenizer import Tokenizer
 from nanoserve.worker.tp_worker import TpModelWorker
 
 Prompt = str | list[int] | dict[str, Any]

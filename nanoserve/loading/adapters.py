@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from nanoserve.checks import check
-from nanoserve.files import read_json
-from nanoserve.request_types import Adapter
-from nanoserve.runner.checkpoint import read_tensors
+from nanoserve.loading.checkpoint import read_tensors
+from nanoserve.loading.hub import read_json
+from nanoserve.options.checks import check
+from nanoserve.options.outputs import Adapter
 from nanoserve.runner.weights import Weights
 
 ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nanoserve.files import locate, read_json
+from nanoserve.loading.hub import locate, read_json
 from nanoserve.runner.weights import Weights
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanoserve.checks import check
-from nanoserve.files import read_json
+from nanoserve.loading.hub import read_json
+from nanoserve.options.checks import check
 
 # What transformers assumes where config.json is silent.
 COMMON = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000.0}

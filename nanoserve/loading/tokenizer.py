@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import tokenizers
 from jinja2 import Template, ext, sandbox
 
-from nanoserve.checks import check
-from nanoserve.files import read_json
+from nanoserve.loading.hub import read_json
+from nanoserve.options.checks import check
 
 TEMPLATE_FILES = "chat_template.jinja", "additional_chat_templates/default.jinja"
 SETTINGS_FILES = "chat_template.json", "special_tokens_map.json", "tokenizer_config.json"

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from nanoserve.checks import Options, check, option
-from nanoserve.model_config import ModelConfig
-from nanoserve.sampling_params import BIG, SEEDS
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.checks import Options, check, option
+from nanoserve.options.sampling_params import BIG, SEEDS
 
 log = logging.getLogger("nanoserve")
 BACKENDS = "torch", "triton", "numba"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nanoserve.checks import Options, check, check_list, option
+from nanoserve.options.checks import Options, check, check_list, option
 
 MAX_LOGPROBS = 20
 MAX_TOKEN_LIST = 1024  # entries in logit_bias, and in stop_token_ids

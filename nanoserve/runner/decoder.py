@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
-from nanoserve.model_config import ModelConfig
+from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.weights import EMBEDDING, LM_HEAD, Weights
 

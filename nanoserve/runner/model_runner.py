@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoserve.config import EngineConfig
 from nanoserve.kernels.backend import load_backend
-from nanoserve.model_config import ModelConfig
+from nanoserve.loading.checkpoint import dummy_tensor, read_checkpoint
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import sampler
-from nanoserve.runner.checkpoint import dummy_tensor, read_checkpoint
 from nanoserve.runner.cuda_graphs import DecodeGraphs
 from nanoserve.runner.decoder import Decoder
 from nanoserve.runner.forward_batch import ForwardBatch

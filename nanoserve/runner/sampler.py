@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
+from nanoserve.options.sampling_params import MAX_LOGPROBS
 from nanoserve.runner.forward_batch import ForwardBatch
-from nanoserve.sampling_params import MAX_LOGPROBS
 
 # The sampled token's rank; then ids and their logprobs, the sampled token's before the top ones.
 RowLogprobs = tuple[int, list[int], list[float]]

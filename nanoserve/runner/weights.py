@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
-from nanoserve.model_config import ModelConfig
+from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.linear import Linear, Piece, Weight
 
 EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"

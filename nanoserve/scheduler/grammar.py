@@ -4,8 +4,8 @@ import json
 from functools import lru_cache, partial
 from typing import Any
 
-from nanoserve.model_config import ModelConfig
-from nanoserve.sampling_params import StructuredOutputsParams
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.sampling_params import StructuredOutputsParams
 
 MAX_SIZE = 200_000  # characters
 WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # unbounded, a model can pad its JSON for ever

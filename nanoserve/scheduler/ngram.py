@@ -4,7 +4,7 @@ Each request has its own proposer. Anything with this `propose` can take its pla
 draft costs time and never changes the answer.
 """
 
-from nanoserve.config import SpeculativeConfig
+from nanoserve.options.engine_config import SpeculativeConfig
 
 
 class NgramProposer:

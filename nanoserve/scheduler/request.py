@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from nanoserve.request_types import Adapter
-from nanoserve.sampling_params import SamplingParams
+from nanoserve.options.outputs import Adapter
+from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.scheduler.grammar import Matcher
 from nanoserve.scheduler.ngram import NgramProposer
 

@@ -6,7 +6,7 @@ without a model.
 
 from dataclasses import dataclass, field
 
-from nanoserve.request_types import Adapter
+from nanoserve.options.outputs import Adapter
 from nanoserve.scheduler.request import Request
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequest
 

@@ -9,8 +9,8 @@ is in every step, and only the youngest can be in the middle of its prompt.
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
-from nanoserve.config import EngineConfig
-from nanoserve.request_types import Stats
+from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.outputs import Stats
 from nanoserve.scheduler.adapter_slots import AdapterSlots
 from nanoserve.scheduler.block_pool import BlockPool
 from nanoserve.scheduler.request import Request

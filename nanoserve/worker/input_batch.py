@@ -9,8 +9,8 @@ from itertools import chain
 
 import numpy as np
 
-from nanoserve.model_config import ModelConfig
-from nanoserve.sampling_params import SamplingParams
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequest
 
 # A row's numbers are one record, so that no field can be forgotten when the row moves.

@@ -8,8 +8,8 @@ carries and however long it is.
 
 from dataclasses import dataclass, field
 
-from nanoserve.request_types import Adapter
-from nanoserve.sampling_params import SamplingParams
+from nanoserve.options.outputs import Adapter
+from nanoserve.options.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)

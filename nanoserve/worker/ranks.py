@@ -24,8 +24,8 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from nanoserve.config import EngineConfig
-from nanoserve.model_config import ModelConfig
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.worker.tp_worker import TpModelWorker
 
 FOREVER = timedelta(days=3650)  # an idle engine is not a failed one; a dead rank closes its socket

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from nanoserve.config import EngineConfig
-from nanoserve.model_config import ModelConfig
+from nanoserve.loading.adapters import fill_slot
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner.forward_batch import ForwardBatch
-from nanoserve.runner.lora import fill_slot
 from nanoserve.runner.model_runner import ModelRunner
 from nanoserve.runner.sampler import Sampled
 from nanoserve.worker.gather import gather

@@ -12,11 +12,11 @@ from dataclasses import replace
 
 import torch
 
-from nanoserve.config import log
+from nanoserve.loading.adapters import allocate_slots
+from nanoserve.options.engine_config import log
+from nanoserve.options.sampling_params import MAX_TOKEN_LIST, SamplingParams
 from nanoserve.runner import cuda_graphs
 from nanoserve.runner.forward_batch import ForwardBatch
-from nanoserve.runner.lora import allocate_slots
-from nanoserve.sampling_params import MAX_TOKEN_LIST, SamplingParams
 from nanoserve.worker import memory
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequest
 from nanoserve.worker.tp_worker import TpModelWorker

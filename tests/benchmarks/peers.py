@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from nanoserve import LLM
-from nanoserve.files import locate
+from nanoserve.loading.hub import locate
 from tests.benchmarks import harness
 
 

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from nanoserve import flags
-from nanoserve.engine import Engine
+from nanoserve.cli import flags
+from nanoserve.engine.engine import Engine
 from nanoserve.generate import main
 from tests import tiny
 

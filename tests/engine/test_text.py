@@ -9,8 +9,8 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 
 from nanoserve import SamplingParams
-from nanoserve.detokenizer import MAX_HELD, Detokenizer
-from nanoserve.tokenizer import Tokenizer
+from nanoserve.engine.detokenizer import MAX_HELD, Detokenizer
+from nanoserve.loading.tokenizer import Tokenizer
 from tests import tiny
 
 MESSAGES = [{"role": "system", "content": "<b>é{{ 1 + 1 }}"}, {"role": "user", "content": " Hi "}]

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from nanoserve import SamplingParams
-from nanoserve.config import EngineConfig
 from nanoserve.kernels import attention, backend, sampling
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import linear, model_runner
 from nanoserve.worker import warmup
 from tests import tiny

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from nanoserve.config import EngineConfig
-from nanoserve.model_config import read_model_config
+from nanoserve.loading.model_config import read_model_config
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import cuda_graphs
 from nanoserve.runner.decoder import Decoder
 from nanoserve.worker import warmup

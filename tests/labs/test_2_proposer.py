@@ -2,7 +2,7 @@
 
 import random
 
-from nanoserve.config import SpeculativeConfig
+from nanoserve.options.engine_config import SpeculativeConfig
 from nanoserve.runner.sampler import Sampled
 from nanoserve.scheduler.ngram import NgramProposer
 from tests import tiny

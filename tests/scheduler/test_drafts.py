@@ -2,7 +2,7 @@
 
 import pytest
 
-from nanoserve.config import SpeculativeConfig
+from nanoserve.options.engine_config import SpeculativeConfig
 from nanoserve.scheduler.ngram import NgramProposer
 from tests import tiny
 

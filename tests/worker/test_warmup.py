@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nanoserve import SamplingParams, StructuredOutputsParams
-from nanoserve.request_types import Stats
+from nanoserve.options.outputs import Stats
 from nanoserve.scheduler.ngram import NgramProposer
 from nanoserve.worker import memory, warmup
 from tests import tiny

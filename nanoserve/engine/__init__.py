@@ -1,0 +1,1 @@
+"""Takes requests in, runs the steps, and turns tokens into outputs. Start at `Engine.step`."""
