@@ -19,16 +19,20 @@ TILE = 1024
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
-    num_tokens, size = len(gate_up), gate_up.shape[1] // 2
+    num_tokens = len(gate_up)
+    size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
-    _silu_kernel[num_tokens, triton.cdiv(size, TILE)](gate_up, out, size, TILE)
+    grid = num_tokens, triton.cdiv(size, TILE)
+    _silu_kernel[grid](gate_up, out, SIZE=size, TILE=TILE)
     return out
 
 
 @triton.jit
 def _silu_kernel(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gates, mask = x + token * 2 * SIZE + columns, columns < SIZE
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < SIZE
+    gates = x + token * 2 * SIZE + columns
     gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(gates + SIZE, mask=mask, other=0.0).to(tl.float32)
     tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, mask=mask)

@@ -31,9 +31,13 @@ MAX_SPLITS = 16
 class Plan(NamedTuple):
     """How a step is cut into tiles. Made once, used by every layer."""
 
-    tables: tuple[Tensor, ...]  # the kernel's five index arguments
-    rows: int
-    columns: int
+    tile_seqs: Tensor  # [num_tiles]: each tile's sequence
+    tile_numbers: Tensor  # [num_tiles]: each tile's place among that sequence's tiles
+    query_starts: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    tile_rows: int
+    tile_columns: int
     num_splits: int
 
 
@@ -56,30 +60,44 @@ def plan_attention(
     """Choose the tiles from shapes alone: to read a length on the host is to wait for the GPU."""
     num_tokens, num_heads, head_dim = query_shape
     num_kv_heads = keys.shape[2]
-    num_seqs, group = len(seq_lens), num_heads // num_kv_heads
+    num_seqs = len(seq_lens)
+    group = num_heads // num_kv_heads
     capability, processors = describe_chip(keys.device)
 
     # A fixed table, because autotuning would stall in mid-run. Tensor cores need 16 rows, and
     # Hopper's faster ones 64. Without them (fp32, a T4), operands crowd shared memory.
-    long_rows, columns = (128, 64) if head_dim <= 128 else (64, 32)
+    prompt_rows = 128 if head_dim <= 128 else 64
+    tile_columns = 64 if head_dim <= 128 else 32
     if capability < 8 or keys.dtype == torch.float32:
-        long_rows, columns = 32, columns // 2
-    rows = max(16, triton.next_power_of_2(group))
-    if max_query_len * group <= rows:  # decode: one tile holds a whole sequence's queries
+        prompt_rows = 32
+        tile_columns //= 2
+    tile_rows = max(16, triton.next_power_of_2(group))
+    if max_query_len * group <= tile_rows:  # decode: one tile holds a whole sequence's queries
         num_tiles = num_seqs
-        num_splits = max(1, min(MAX_SPLITS, 4 * processors // (num_tiles * num_kv_heads)))
+        splits_to_fill_the_chip = 4 * processors // (num_tiles * num_kv_heads)
+        num_splits = max(1, min(MAX_SPLITS, splits_to_fill_the_chip))
     else:
-        rows, num_splits = max(rows, long_rows), 1
-        num_tiles = (num_tokens - num_seqs) // (rows // group) + num_seqs  # an upper bound
+        tile_rows = max(tile_rows, prompt_rows)
+        num_tiles = (num_tokens - num_seqs) // (tile_rows // group) + num_seqs  # an upper bound
+        num_splits = 1
 
-    counts = (query_starts.diff() - 1) // (rows // group) + 1  # [num_seqs]: tiles in each
+    tokens_per_tile = tile_rows // group
+    counts = (query_starts.diff() - 1) // tokens_per_tile + 1  # [num_seqs]: tiles in each
     ends = counts.cumsum(0)
     # Backwards, because a prompt's last tile has the longest walk and should start first.
     tiles = torch.arange(num_tiles - 1, -1, -1, device=keys.device)
     tile_seqs = torch.searchsorted(ends, tiles, right=True).clamp(max=num_seqs - 1)
-    tile_ranks = tiles - (ends - counts)[tile_seqs]  # each tile's place within its sequence
-    tables = (tile_seqs.int(), tile_ranks.int(), query_starts, seq_lens, block_table)
-    return Plan(tables, rows, columns, num_splits)
+    tile_numbers = tiles - (ends - counts)[tile_seqs]
+    return Plan(
+        tile_seqs=tile_seqs.int(),
+        tile_numbers=tile_numbers.int(),
+        query_starts=query_starts,
+        seq_lens=seq_lens,
+        block_table=block_table,
+        tile_rows=tile_rows,
+        tile_columns=tile_columns,
+        num_splits=num_splits,
+    )
 
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
@@ -87,43 +105,52 @@ def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> 
     num_tokens, num_heads, head_dim = query.shape
     _, block_size, num_kv_heads, _ = keys.shape
     dims = max(16, triton.next_power_of_2(head_dim))
+    scale = math.log2(math.e) / math.sqrt(head_dim)  # in base 2: exp2 is one instruction
     out = torch.empty_like(query)
-    parts, log_sums = out, None
+    parts = out  # with one split, its part is the whole result
+    log_sums = None
     if plan.num_splits > 1:
         log_sums = query.new_empty(num_tokens, num_heads, plan.num_splits, dtype=torch.float32)
-        parts = log_sums.new_empty(*log_sums.shape, head_dim)
-    _attention_kernel[len(plan.tables[0]) * num_kv_heads, plan.num_splits](
-        query, keys, values, parts, log_sums, *plan.tables, plan.tables[-1].stride(0),
-        math.log2(math.e) / math.sqrt(head_dim),  # in base 2: exp2 is one instruction
-        num_kv_heads, num_heads // num_kv_heads, head_dim, block_size,
-        plan.rows, plan.columns, dims, num_warps=8 if plan.rows * dims > 8192 else 4, num_stages=3,
+        parts = log_sums.new_empty(num_tokens, num_heads, plan.num_splits, head_dim)
+    grid = len(plan.tile_seqs) * num_kv_heads, plan.num_splits
+    _attention_kernel[grid](
+        query, keys, values, parts, log_sums,
+        plan.tile_seqs, plan.tile_numbers, plan.query_starts, plan.seq_lens,
+        plan.block_table, plan.block_table.stride(0), scale,
+        KV_HEADS=num_kv_heads, GROUP=num_heads // num_kv_heads, HEAD_DIM=head_dim,
+        BLOCK_SIZE=block_size, ROWS=plan.tile_rows, COLUMNS=plan.tile_columns, DIMS=dims,
+        num_warps=8 if plan.tile_rows * dims > 8192 else 4, num_stages=3,
     )  # fmt: skip
     if log_sums is not None:
-        grid = (num_tokens * num_heads,)
-        _merge_kernel[grid](parts, log_sums, out, plan.num_splits, head_dim, MAX_SPLITS, dims)
+        _merge_kernel[(num_tokens * num_heads,)](
+            parts, log_sums, out, plan.num_splits, HEAD_DIM=head_dim, SPLITS=MAX_SPLITS, DIMS=dims
+        )
     return out
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _attention_kernel(
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor, log_sums: tl.tensor,
-    tile_seqs: tl.tensor, tile_ranks: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor,
+    tile_seqs: tl.tensor, tile_numbers: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor,
     block_table: tl.tensor, table_width: int, scale: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Programs that start together take one tile's KV heads, which are neighbours in memory.
-    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    split, num_splits = tl.program_id(1), tl.num_programs(1)
+    tile = tl.program_id(0) // KV_HEADS
+    kv_head = tl.program_id(0) % KV_HEADS
+    split = tl.program_id(1)
+    num_splits = tl.num_programs(1)
     seq = tl.load(tile_seqs + tile)
     query_start = tl.load(query_starts + seq)
     query_len = tl.load(query_starts + seq + 1) - query_start
-    first = tl.load(tile_ranks + tile) * (ROWS // GROUP)  # the tile has queries first..last - 1
-    last = tl.minimum(first + ROWS // GROUP, query_len)
+    first = tl.load(tile_numbers + tile) * (ROWS // GROUP)  # the tile's first query
+    last = tl.minimum(first + ROWS // GROUP, query_len)  # one past its last
     if first >= query_len:  # the grid is an upper bound
         return
 
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, DIMS)
     tokens = first + rows // GROUP  # [ROWS]
     heads = ((query_start + tokens) * KV_HEADS + kv_head) * GROUP + rows % GROUP  # [ROWS]
     in_head = (dims < HEAD_DIM)[None, :]
@@ -171,11 +198,14 @@ def _merge_kernel(
     HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Average one head's partial results, each weighted by its share of the softmax's sum."""
-    head, splits, dims = tl.program_id(0), tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    rows, used = head * num_splits + splits, splits < num_splits
-    log_sum = tl.load(log_sums + rows, mask=used, other=-float("inf"))  # [SPLITS]
+    head = tl.program_id(0)
+    splits = tl.arange(0, SPLITS)
+    dims = tl.arange(0, DIMS)
+    used = splits < num_splits
+    own = head * num_splits + splits  # [SPLITS]
+    log_sum = tl.load(log_sums + own, mask=used, other=-float("inf"))  # [SPLITS]
     weights = tl.exp2(log_sum - tl.max(log_sum))
     mask = used[:, None] & (dims < HEAD_DIM)[None, :]
-    part = tl.load(parts + rows[:, None] * HEAD_DIM + dims, mask=mask, other=0.0)  # [SPLITS, DIMS]
+    part = tl.load(parts + own[:, None] * HEAD_DIM + dims, mask=mask, other=0.0)  # [SPLITS, DIMS]
     merged = tl.sum(part * weights[:, None], axis=0) / tl.sum(weights)
     tl.store(out + head * HEAD_DIM + dims, merged, mask=dims < HEAD_DIM)

@@ -45,10 +45,10 @@ class Backend(Protocol[Array, Matrix, Plan]):
     def linear(self, x: Array, weight: Matrix) -> Array:
         """x @ weight.T, from [num_tokens, in_features] to [num_tokens, out_features]."""
 
-    def add_lora(self, y: Array, x: Array, a: Array, b: Array, slots: Array) -> None:
-        """Add x @ a[slot].T @ b[slot] to each token's row of y, unless its slot is -1.
+    def add_lora(self, y: Array, x: Array, a: Array, b: Array, lora_slots: Array) -> None:
+        """Add x @ a[i].T @ b[i] to each token's y, where i is its LoRA slot, unless that is -1.
 
-        `a` is [num_slots, rank, in_features], and `b` is [num_slots, rank, out_features].
+        `a` is [max_loras, lora_rank, in_features], and `b` is [max_loras, lora_rank, out_features].
         """
 
     def add_rms_norm(
@@ -64,7 +64,7 @@ class Backend(Protocol[Array, Matrix, Plan]):
         qkv: Array,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
         cos: Array,  # [num_tokens, 1, head_dim], in fp32
         sin: Array,  # likewise, with its first half negated
-        slots: Array,  # [num_tokens]: block * block_size + offset
+        slot_mapping: Array,  # [num_tokens]: block * block_size + offset
         keys: Array,
         values: Array,
         norm: Array | None,  # [2, head_dim]: Qwen3's weights for a norm of q and of k
@@ -88,14 +88,14 @@ class Backend(Protocol[Array, Matrix, Plan]):
 
     def sample(
         self,
-        logits: Tensor,  # [num_rows, vocab_size], in fp32; all the others are [num_rows]
+        logits: Tensor,  # [num_logits_rows, vocab_size], in fp32; the rest are vectors
         temperature: Tensor,
         min_p: Tensor,
         top_k: Tensor,  # vocab_size turns it off
         top_p: Tensor,
         keys: Tensor,  # from noise.noise_keys
     ) -> Tensor:
-        """One token for each row."""
+        """One token for each logits row."""
 
 
 def load_backend(name: str, device: torch.device) -> Backend:

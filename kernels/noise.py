@@ -12,7 +12,9 @@ An unlikely token wins only when its `uniform` is near 0, which is where floats 
 
 import numpy as np
 
-STEP, MIX_1, MIX_2 = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35  # the golden ratio; MurmurHash3's two
+STEP = 0x9E3779B9  # from the golden ratio
+MIX_1 = 0x85EBCA6B  # these two are MurmurHash3's
+MIX_2 = 0xC2B2AE35
 TO_UNIFORM = (1 - 2**-24) * 2**-31  # just short of 2**-31, so that fp32 never rounds up to 1
 GREEDY_BELOW = 1e-5  # a lower temperature means argmax, as in vLLM
 # The noise spans a factor of e**27, so a token this far (in log-probability) below the best can

@@ -19,9 +19,12 @@ from torch import Tensor
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return norm(x + residual) and x + residual. The arguments are left as they were."""
-    out, total = torch.empty_like(x), torch.empty_like(x)
-    size, tile = x.shape[1], triton.next_power_of_2(x.shape[1])
-    _norm_kernel[(len(x),)](x, residual, weight, out, total, eps, size, tile, num_warps=8)
+    num_tokens, size = x.shape
+    out = torch.empty_like(x)
+    total = torch.empty_like(x)
+    tile = triton.next_power_of_2(size)
+    grid = (num_tokens,)
+    _norm_kernel[grid](x, residual, weight, out, total, eps, SIZE=size, TILE=tile, num_warps=8)
     return out, total
 
 
@@ -31,7 +34,8 @@ def _norm_kernel(
     eps: float, SIZE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, TILE)
-    offsets, mask = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    mask = columns < SIZE
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     row = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
     row += tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
     tl.store(total + offsets, row, mask=mask)

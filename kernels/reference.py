@@ -38,11 +38,11 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, weight)
 
 
-def add_lora(y: Tensor, x: Tensor, a: Tensor, b: Tensor, slots: Tensor) -> None:
-    """Every token goes through every slot's A, and keeps only its own slot's result."""
-    num_slots, rank, _ = a.shape
-    low_rank = F.linear(x, a.flatten(0, 1)).view(len(x), num_slots, rank)
-    is_own = slots[:, None] == torch.arange(num_slots, device=x.device)  # [num_tokens, num_slots]
+def add_lora(y: Tensor, x: Tensor, a: Tensor, b: Tensor, lora_slots: Tensor) -> None:
+    """Every token goes through every adapter's A, and keeps only its own adapter's result."""
+    max_loras, lora_rank, _ = a.shape
+    low_rank = F.linear(x, a.flatten(0, 1)).view(len(x), max_loras, lora_rank)
+    is_own = lora_slots[:, None] == torch.arange(max_loras, device=x.device)
     low_rank = torch.where(is_own[:, :, None], low_rank, 0)
     y.addmm_(low_rank.flatten(1), b.flatten(0, 1))
 
@@ -75,7 +75,7 @@ def rope_and_write_kv(
     qkv: Tensor,
     cos: Tensor,
     sin: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
     keys: Tensor,
     values: Tensor,
     norm: Tensor | None,
@@ -87,8 +87,8 @@ def rope_and_write_kv(
     if norm is not None:
         q = rms_norm(q, norm[0], eps)
         k = rms_norm(k, norm[1], eps)
-    blocks = slots // block_size
-    offsets = slots % block_size
+    blocks = slot_mapping // block_size
+    offsets = slot_mapping % block_size
     keys[blocks, offsets] = rotate(k, cos, sin).to(keys.dtype)
     values[blocks, offsets] = v
     return rotate(q, cos, sin).to(qkv.dtype)

@@ -4,7 +4,7 @@ each head, the rotary embedding, and the write of K and V into the paged cache.
 Shapes
     qkv           [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
     cos, sin      [num_tokens, 1, head_dim], fp32; the first half of sin is negated
-    slots         [num_tokens]: block * block_size + offset, or -1 for a graph's padding
+    slot_mapping  [num_tokens]: block * block_size + offset, or -1 for a graph's padding
     keys, values  [num_blocks, block_size, num_kv_heads, head_dim]
     norm          [2, head_dim], the weights for q and for k; or None
     result        [num_tokens, num_heads, head_dim], the rotated queries
@@ -23,36 +23,46 @@ from torch import Tensor
 
 
 def rope_and_write_kv(
-    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor,
-    norm: Tensor | None, eps: float,
-) -> Tensor:  # fmt: skip
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    slot_mapping: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    norm: Tensor | None,
+    eps: float,
+) -> Tensor:
     _, _, num_kv_heads, head_dim = keys.shape
     group = qkv.shape[1] // num_kv_heads - 2
     query = qkv.new_empty(len(qkv), group * num_kv_heads, head_dim)
     _rope_kernel[len(qkv), num_kv_heads](
-        qkv, cos, sin, slots, query, keys, values, norm, eps, num_kv_heads, group, head_dim,
-        triton.next_power_of_2(group + 2), triton.next_power_of_2(head_dim), num_warps=2,
+        qkv, cos, sin, slot_mapping, query, keys, values, norm, eps,
+        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
+        ROWS=triton.next_power_of_2(group + 2), DIMS=triton.next_power_of_2(head_dim), num_warps=2,
     )  # fmt: skip
     return query
 
 
 @triton.jit
 def _rope_kernel(
-    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slot_mapping: tl.tensor,
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, norm: tl.tensor, eps: float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
     # The tile is [ROWS, DIMS]. Its rows are the group's queries, then the key, then the value.
-    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
+    rows = tl.arange(0, ROWS)[:, None]
+    dims = tl.arange(0, DIMS)[None, :]
     heads = tl.where(rows < GROUP, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
     source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * HEAD_DIM
     in_head = dims < HEAD_DIM
     mask = in_head & (rows < GROUP + 2)
     partners = (dims + HEAD_DIM // 2) % HEAD_DIM  # dimension d turns in a plane with its partner
     raw = tl.load(source + dims, mask=mask, other=0.0)
-    x, y = raw.to(tl.float32), tl.load(source + partners, mask=mask, other=0.0).to(tl.float32)
+    x = raw.to(tl.float32)
+    y = tl.load(source + partners, mask=mask, other=0.0).to(tl.float32)
 
     if norm is not None:
         scale = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / HEAD_DIM + eps)
@@ -64,7 +74,7 @@ def _rope_kernel(
 
     target = query + (token * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
     tl.store(target, x, mask=in_head & (rows < GROUP))
-    slot = tl.load(slots + token).to(tl.int64)
+    slot = tl.load(slot_mapping + token).to(tl.int64)
     if slot >= 0:
         offsets = tl.broadcast_to((slot * KV_HEADS + kv_head) * HEAD_DIM + dims, ROWS, DIMS)
         tl.store(keys + offsets, x, mask=in_head & (rows == GROUP))

@@ -27,9 +27,13 @@ from torch import Tensor
 
 from nanoserve.kernels import noise
 
-STEP, MIX_1, MIX_2 = tl.constexpr(noise.STEP), tl.constexpr(noise.MIX_1), tl.constexpr(noise.MIX_2)
-TO_UNIFORM, NEGLIGIBLE = tl.constexpr(noise.TO_UNIFORM), tl.constexpr(noise.NEGLIGIBLE)
-GREEDY_BELOW, INF = tl.constexpr(noise.GREEDY_BELOW), tl.constexpr(float("inf"))
+STEP = tl.constexpr(noise.STEP)
+MIX_1 = tl.constexpr(noise.MIX_1)
+MIX_2 = tl.constexpr(noise.MIX_2)
+TO_UNIFORM = tl.constexpr(noise.TO_UNIFORM)
+NEGLIGIBLE = tl.constexpr(noise.NEGLIGIBLE)
+GREEDY_BELOW = tl.constexpr(noise.GREEDY_BELOW)
+INF = tl.constexpr(float("inf"))
 
 
 def sample(
@@ -40,8 +44,9 @@ def sample(
     out = logits.new_empty(num_rows, dtype=torch.int64)
     tile = min(8192, triton.next_power_of_2(vocab_size))
     _sample_kernel[(num_rows,)](
-        logits, temperature, min_p, top_k, top_p, keys, out, vocab_size, tile, num_warps=16
-    )
+        logits, temperature, min_p, top_k, top_p, keys, out,
+        VOCAB=vocab_size, TILE=tile, num_warps=16,
+    )  # fmt: skip
     return out
 
 
@@ -52,10 +57,14 @@ def _sample_kernel(
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCAB
-    temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
-    top_p, key = tl.load(top_ps + index), tl.load(keys + index)
+    temperature = tl.load(temperatures + index)
+    top_k = tl.load(top_ks + index)
+    top_p = tl.load(top_ps + index)
+    key = tl.load(keys + index)
 
-    lane_peaks, lane_tokens = tl.full([TILE], -INF, tl.float32), tl.zeros([TILE], tl.int32)
+    # A lane is one column of the tile. Each keeps the largest logit that it has seen.
+    lane_peaks = tl.full([TILE], -INF, tl.float32)
+    lane_tokens = tl.zeros([TILE], tl.int32)
     for start in range(0, VOCAB, TILE):
         tokens, x = _load(row, start, VOCAB, TILE)
         lane_tokens = tl.where(x > lane_peaks, tokens, lane_tokens)
@@ -92,8 +101,10 @@ def _draw(
     VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Draw among the tokens that rank above (level, tie_limit). Also count and weigh them."""
-    best, winners = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.int32)
-    mass, count = tl.zeros([TILE], tl.float32), 0
+    best = tl.zeros([TILE], tl.float32)
+    winners = tl.zeros([TILE], tl.int32)
+    mass = tl.zeros([TILE], tl.float32)
+    count = 0
     for start in range(0, VOCAB, TILE):
         tokens, x = _load(row, start, VOCAB, TILE)
         eligible = (x > level) | ((x == level) & (tokens < tie_limit))
@@ -105,7 +116,8 @@ def _draw(
             best = tl.maximum(scores, best)
             mass += weights
             count += found
-    return tl.min(tl.where(best == tl.max(best), winners, VOCAB)), count, tl.sum(mass)
+    winner = tl.min(tl.where(best == tl.max(best), winners, VOCAB))
+    return winner, count, tl.sum(mass)
 
 
 @triton.jit
@@ -131,7 +143,8 @@ def _kth_largest(
         middle = (low + ceiling) / 2
         nearest = tl.min(tl.where(lane_peaks >= middle, lane_peaks, INF))
         enough = tl.sum((lane_peaks >= middle).to(tl.int32)) >= k
-        low, ceiling = tl.where(enough, nearest, low), tl.where(enough, ceiling, middle)
+        low = tl.where(enough, nearest, low)
+        ceiling = tl.where(enough, ceiling, middle)
 
     passes = 0
     while low < high:
@@ -139,7 +152,8 @@ def _kth_largest(
         middle = (low + high) / 2
         pivot = tl.where((passes < 3) | (middle >= high), low, middle)
         counts = tl.zeros([TILE], tl.int32)
-        above, below = tl.full([TILE], INF, tl.float32), tl.full([TILE], -INF, tl.float32)
+        above = tl.full([TILE], INF, tl.float32)
+        below = tl.full([TILE], -INF, tl.float32)
         for start in range(0, VOCAB, TILE):
             x = _load(row, start, VOCAB, TILE)[1]
             counts += (x > pivot).to(tl.int32)
@@ -147,6 +161,7 @@ def _kth_largest(
             below = tl.maximum(below, tl.where(x <= pivot, x, -INF))
         enough = tl.sum(counts) >= k
         # Bounds snap to values of the row, so that the search ends on ties too.
-        low, high = tl.where(enough, tl.min(above), low), tl.where(enough, high, tl.max(below))
+        low = tl.where(enough, tl.min(above), low)
+        high = tl.where(enough, high, tl.max(below))
         passes += 1
     return low

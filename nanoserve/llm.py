@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from nanoserve.engine.completion import Job
+from nanoserve.engine.completion import ParentRequest
 from nanoserve.engine.engine import Engine
 from nanoserve.engine.input_processor import Prompt
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.checks import check, check_list, naming
 from nanoserve.options.engine_config import EngineConfig
-from nanoserve.options.outputs import LoRARequest, RequestOutput, Stats
+from nanoserve.options.lora_request import LoRARequest
+from nanoserve.options.outputs import RequestOutput, Stats
 from nanoserve.options.sampling_params import SamplingParams
-from nanoserve.worker import sleep
-from nanoserve.worker.tp_worker import TpModelWorker
+from nanoserve.worker.sleep import TAGS
 
 Params = SamplingParams | list[SamplingParams] | None
 Adapters = LoRARequest | list[LoRARequest | None] | None
@@ -30,101 +30,111 @@ class LLM:
         self.engine = Engine(EngineConfig(model, **options))
 
     def generate(
-        self, prompts: Prompt | list[Prompt], sampling_params: Params = None,
-        *, use_tqdm: bool = True, lora_request: Adapters = None,
-    ) -> list[RequestOutput]:  # fmt: skip
+        self,
+        prompts: Prompt | list[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+    ) -> list[RequestOutput]:
         """Complete each prompt. Params and adapters may be lists, one for each."""
-        batch: Any = prompts
-        if not isinstance(prompts, list | tuple) or (prompts and isinstance(prompts[0], Number)):
-            batch = [prompts]
+        check("use_tqdm", use_tqdm, bool)
+        batch = _list_of_prompts(prompts)
         params = _one_each("sampling_params", sampling_params, len(batch))
         adapters = _one_each("lora_request", lora_request, len(batch))
-        jobs = []
-        for index, request in enumerate(zip(batch, params, adapters)):
-            with naming(f"Prompt {index}"):
-                jobs.append(self.engine.intake.make_job(str(index), *request, streamed=False))
-        with self._running(jobs):
-            for job in tqdm(jobs, unit="prompt") if check("use_tqdm", use_tqdm, bool) else jobs:
-                while not self.engine.advance(job):
+        parents = []
+        for i, prompt in enumerate(batch):
+            with naming(f"Prompt {i}"):
+                parents.append(self.engine.make_request(str(i), prompt, params[i], adapters[i]))
+        with self._running(parents):
+            for parent in tqdm(parents, unit="prompt") if use_tqdm else parents:
+                while not self.engine.advance(parent):
                     pass
-        return [job.output() for job in jobs]
+        return [parent.output() for parent in parents]
 
     def chat(
-        self, messages: list, sampling_params: Params = None,
-        *, use_tqdm: bool = True, lora_request: Adapters = None,
-        add_generation_prompt: bool = True, chat_template_kwargs: dict[str, Any] | None = None,
-    ) -> list[RequestOutput]:  # fmt: skip
+        self,
+        messages: list,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
-        many = check("messages", messages, list) and isinstance(messages[0], list)
+        check("messages", messages, list)
+        conversations = messages if messages and isinstance(messages[0], list) else [messages]
         options = {"add_generation_prompt": add_generation_prompt}
         options |= check("chat_template_kwargs", chat_template_kwargs or {}, dict)
         prompts = []
-        for index, conversation in enumerate(messages if many else [messages]):
-            with naming(f"Conversation {index}"):
-                prompts.append(self.engine.intake.render_chat(conversation, **options))
+        for i, conversation in enumerate(conversations):
+            with naming(f"Conversation {i}"):
+                prompts.append(self.engine.render_chat(conversation, **options))
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Iterator[str]:
         """Yield one prompt's completion in pieces. Dropping the iterator aborts the request."""
-        self.get_tokenizer()
-        job = self.engine.intake.make_job("0", prompt, sampling_params, None, streamed=True)
-        if len(job.completions) > 1:
+        self.get_tokenizer()  # fails now if there is none
+        parent = self.engine.make_request("0", prompt, sampling_params, streamed=True)
+        if len(parent.completions) > 1:
             raise ValueError("stream yields one text, so n must be 1. Use generate for more.")
-        return self._pieces(job)
+        return self._pieces(parent)
 
-    def _pieces(self, job: Job) -> Iterator[str]:
-        shown, finished = 0, False
-        with self._running([job]):
+    def _pieces(self, parent: ParentRequest) -> Iterator[str]:
+        (completion,) = parent.completions
+        num_shown = 0
+        finished = False
+        with self._running([parent]):
             while not finished:
                 with self.engine.lock:  # another thread's step may be half way through our text
-                    finished, text = self.engine.advance(job), job.completions[0].text
-                if piece := text[shown:]:
-                    shown = len(text)
+                    finished = self.engine.advance(parent)
+                    piece = completion.text[num_shown:]
+                if piece:
+                    num_shown += len(piece)
                     yield piece
-        if job.completions[0].finish_reason == "abort":
-            raise RuntimeError(f"The reply was cut short: {job.completions[0].stop_reason}")
+        if completion.finish_reason == "abort":
+            raise RuntimeError(f"The reply was cut short: {completion.stop_reason}")
 
     @contextmanager
-    def _running(self, jobs: list[Job]) -> Iterator[None]:
+    def _running(self, parents: list[ParentRequest]) -> Iterator[None]:
         try:
-            self.engine.submit(jobs)
+            self.engine.submit(parents)
             yield
         except BaseException:
-            self.engine.cancel(jobs)
+            self.engine.cancel(parents)
             raise
 
     def sleep(self, level: int = 1) -> None:
         """Give the device's memory back. Level 1 keeps the weights on the host; 2 drops them."""
-        self.engine.restart(sleep.sleep, check("level", level, int, (1, 2)))
+        self.engine.sleep(check("level", level, int, (1, 2)))
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """Undo `sleep`: all of it, or only "weights" or "kv_cache"."""
-        given = sleep.TAGS if tags is None else tags
-        self.engine.wake_up(check_list("tags", given, str, len(sleep.TAGS), sleep.TAGS))
+        given = TAGS if tags is None else tags
+        self.engine.wake_up(check_list("tags", given, str, most=len(TAGS), limits=TAGS))
 
     def is_sleeping(self) -> bool:
-        return bool(self.engine.worker.asleep)
+        return self.engine.is_sleeping()
 
     def reload_weights(self, weights: Iterable[tuple[str, Tensor]] | None = None) -> None:
         """Replace every weight, in one call or over several. None reads the checkpoint again."""
         if weights is None:
-            return self.engine.restart(TpModelWorker.load_weights, None)
+            self.engine.load_checkpoint()
+            return
         pairs = list(weights.items() if isinstance(weights, dict) else weights)
         if not pairs or not all(isinstance(pair, tuple | list) for pair in pairs):
             raise TypeError("Give one or more (name, tensor) pairs, as from named_parameters().")
-        tensors = self.engine.worker.runner.weights.check(pairs)
-        if self.engine.config.tensor_parallel_size > 1:  # they are about to be pickled
-            tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-        self.engine.restart(TpModelWorker.load_weights, tensors)
+        self.engine.load_weights(dict(pairs))
 
     def reset_prefix_cache(self) -> bool:
-        self.engine.restart()
+        self.engine.reset_prefix_cache()
         return True
 
     def get_tokenizer(self) -> Tokenizer:
-        return self.engine.intake.tokenizer
+        return self.engine.get_tokenizer()
 
     def stats(self) -> Stats:
         return self.engine.stats()
@@ -137,6 +147,14 @@ class LLM:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _list_of_prompts(prompts: Any) -> Any:
+    if not isinstance(prompts, list | tuple):
+        return [prompts]
+    if prompts and isinstance(prompts[0], Number):  # one prompt, as token ids
+        return [prompts]
+    return prompts
 
 
 def _one_each(name: str, value: Any, count: int) -> Any:

@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from math import inf, nan
 
 import numpy as np
 import pytest
@@ -10,6 +9,8 @@ import torch
 
 import nanoserve
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
+from nanoserve.loading.machine import resolve
+from nanoserve.options.engine_config import EngineConfig
 from tests import tiny
 
 GREEDY = tiny.greedy(6)
@@ -100,39 +101,6 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenised(llm, monkeypatch):
             call("word " * 2_000_000)
 
 
-BAD_PARAMS = {
-    "n": [0, True, 1.0, 5000, None], "temperature": [nan, inf, -1, "0", True], "top_k": [-2, 1.5],
-    "top_p": [0, 1.1, nan], "min_p": [-0.1, 2], "seed": [2**64, "a"], "max_tokens": [0, -1, True],
-    "min_tokens": [-1, 17], "logprobs": [21, -1, True], "repetition_penalty": [0, inf],
-    "presence_penalty": [2.5], "frequency_penalty": [nan], "ignore_eos": [1, "no"],
-    "stop": ["", [3], 5, ["a"] * 65, "a" * 1025, "\udc80"], "stop_token_ids": [3, ["a"]],
-    "logit_bias": [{"3": 1}, {3: nan}, {3: -inf}, [3]], "structured_outputs": [{"regex": "a"}],
-    "best_of": [2],
-}  # fmt: skip
-BAD_OPTIONS = {
-    "device": ["gpu", "cuda:99"], "backend": ["flash"], "dtype": ["int8", None], "seed": [1.5],
-    "load_format": ["pt"], "max_model_len": [1, 513], "max_num_seqs": [0, True],
-    "max_num_batched_tokens": [-1], "block_size": [0], "num_kv_blocks": [0, 10**9],
-    "gpu_memory_utilization": [0, 1.5, nan], "enforce_eager": ["yes"], "max_loras": [0],
-    "tensor_parallel_size": [0, 3], "speculative_config": ["ngram"], "enable_sleep_mode": [False],
-    "trust_remote_code": [True],
-}  # fmt: skip
-
-
-@pytest.mark.parametrize("name", BAD_PARAMS)
-def test_a_bad_sampling_value_is_named(name):
-    for value in BAD_PARAMS[name]:
-        with pytest.raises((ValueError, TypeError), match=rf"\b{name}\b"):
-            SamplingParams(**{name: value})
-
-
-@pytest.mark.parametrize("name", BAD_OPTIONS)
-def test_a_bad_engine_option_is_named(folder, name):
-    for value in BAD_OPTIONS[name]:
-        with pytest.raises((ValueError, TypeError), match=name):
-            tiny.engine(folder, **{name: value})
-
-
 def test_other_refusals(llm, folder):
     changed, grammar = SamplingParams(), StructuredOutputsParams(regex="a")
     changed.top_p = 7
@@ -163,7 +131,7 @@ def test_other_refusals(llm, folder):
 def test_auto_on_a_gpu(llm, monkeypatch, major, dtype):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 5))
-    config = type(llm.engine.config)("any", device="cuda:1").resolve(llm.engine.worker.model)
+    config = resolve(EngineConfig("any", device="cuda:1"), llm.engine.worker.model_config)
     assert (config.device, config.backend, config.dtype) == ("cuda:1", "triton", dtype)
 
 
@@ -193,7 +161,9 @@ def test_memory_is_given_back_without_the_collector(folder, adapters, how):
     llm.engine.add_request("left running", "a", params, lora_request=adapters[0])
     llm.engine.step()
     cache = weakref.ref(tiny.storage(llm.engine.worker.runner.cache[0][0]))
-    parts = [weakref.ref(part) for part in (llm.engine, llm.engine.worker, llm.engine.intake)]
+    parts = [
+        weakref.ref(part) for part in (llm.engine, llm.engine.worker, llm.engine.input_processor)
+    ]
     gc.disable()
     try:
         if how == "close":

@@ -17,6 +17,7 @@ from tests.benchmarks import report
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 COMMAND = "python -m nanoserve.generate "
+PROGRAMS = "nanoserve.generate", "pytest"
 SLOW = "--backend triton", "--tensor-parallel-size"  # these have tests of their own
 # What the labs ask a student to add, and names that belong to other programs.
 NOT_OURS = {"kernels/lora.py", "breakpoint", "wsl"}
@@ -38,12 +39,20 @@ def source():
     return set(re.findall(r"\w+", text)), classes
 
 
+@functools.cache
+def real_flags():
+    """Those that the command's --help lists, and pytest's with our options and its plug-ins'."""
+    helps = [tiny.python("-m", program, "--help", cwd=tiny.ROOT).stdout for program in PROGRAMS]
+    declarations = re.findall(r"(?m)^  (-.*?)(?:  |$)", "\n".join(helps))
+    return set(re.findall(r"--[\w-]+", " ".join(declarations)))
+
+
 def exists(name):
     words, classes = source()
     if name in NOT_OURS:
         return True
     if re.fullmatch(r"--[\w-]+", name):
-        return name[2:].replace("-", "_") in words or set(name[2:].split("-")) <= words
+        return name in real_flags()
     if re.fullmatch(r"[\w.-]+/[\w./-]*", name):
         return (tiny.ROOT / name).exists()
     if not re.fullmatch(r"[A-Za-z_][\w.]*", name):
@@ -57,6 +66,14 @@ def exists(name):
 def test_the_check_can_fail():
     assert exists("Engine.step") and exists("kernels/norm.py") and exists("--max-num-seqs")
     assert not any(map(exists, ["Engine.schedule", "kernels/gone.py", "no_such_thing", "--wibble"]))
+    assert not any(map(exists, ["--max-blocks", "--enable-lora", "--top"]))  # made of real words
+
+
+@pages
+def test_commands_use_real_flags(page):
+    ours = re.findall(r"-m (?:-- )?(?:nanoserve.generate|pytest) (.*)", read(page))
+    used = re.findall(r"(?<!\S)--[\w-]+", " ".join(ours))
+    assert [flag for flag in used if not exists(flag)] == []
 
 
 @pages

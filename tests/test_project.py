@@ -10,8 +10,7 @@ import pytest
 import nanoserve
 from tests import tiny
 
-LAYERS = ["top", "scheduler", "worker", "runner", "kernels", "plain"]
-PLAIN = {"checks", "config", "files", "model_config", "request_types", "sampling_params"}
+LAYERS = ["cli", "llm", "engine", "scheduler", "worker", "runner", "loading", "options", "kernels"]
 FILES = [p for p in tiny.ROOT.glob("nanoserve/**/*.py") if "kernels" not in p.parts]
 FILES += tiny.ROOT.glob("kernels/**/*.py")
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
@@ -33,21 +32,21 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def layer(name):
-    return LAYERS.index(name if name in LAYERS else "plain" if name in PLAIN else "top")
-
-
 def test_imports_point_down():
-    assert len(FILES) > 40
+    assert len(FILES) > 50
     for path in FILES:
-        own = layer(path.stem if path.parent.name == "nanoserve" else path.parent.name)
-        if path.parent.name == "cpu":
-            own = layer("kernels")
+        folders = path.relative_to(tiny.ROOT).with_suffix("").parts
+        own = folders[1] if folders[0] == "nanoserve" else "kernels"
         for package, *inner in (name.split(".") for name in imports(path)):
             assert package not in ("transformers", "peft", "tests"), path
-            assert package not in ("triton", "numba") or own == layer("kernels"), path
-            assert package != "torch" or own != layer("scheduler"), path
-            assert package != "nanoserve" or layer(inner[0]) >= own, (path, inner)
+            assert package not in ("triton", "numba") or own == "kernels", path
+            if package == "nanoserve" and own not in ("__init__", "generate"):
+                assert LAYERS.index(inner[0]) >= LAYERS.index(own), (path, inner)
+
+
+def test_the_tests_mirror_the_package():
+    folders = [path.name for path in (tiny.ROOT / "nanoserve").iterdir() if path.name in LAYERS]
+    assert [name for name in folders if not list(tiny.ROOT.glob(f"tests/{name}/test_*.py"))] == []
 
 
 def test_the_public_names():

@@ -94,7 +94,8 @@ FLAGS = """
     --regex --json-schema --device --backend --dtype --load-format --max-model-len --max-num-seqs
     --max-num-batched-tokens --block-size --num-kv-blocks --gpu-memory-utilization
     --enable-prefix-caching --no-enable-prefix-caching --enforce-eager --no-enforce-eager
-    --freeze-gc --no-freeze-gc --max-lora-rank --tensor-parallel-size --num-speculative-tokens --lora
+    --freeze-gc --no-freeze-gc --max-lora-rank --tensor-parallel-size --num-speculative-tokens
+    --lora
 """
 SAMPLE_FIELDS = "index text token_ids logprobs cumulative_logprob finish_reason stop_reason"
 # Request i has seed i and the prompt that `story` makes. These are SmolLM2-135M-Instruct's tokens.

@@ -37,10 +37,15 @@ def random_request(rng, adapters):
     stem = tiny.prompt(rng.choice([3, 30]), rng.randrange(3)) * 10  # shared, and often repetitive
     prompt = stem[: rng.randint(0, 30)] + tiny.prompt(rng.randint(1, 4), rng.random())
     extras = [
-        {"n": 3}, {"top_k": 5}, {"top_p": 0.7, "min_p": 0.05}, {"stop": ["e", "ca"]},
-        {"presence_penalty": -2, "repetition_penalty": 0.8}, {"frequency_penalty": 1},
-        {"stop_token_ids": list(range(20, 40))}, {"logprobs": 1},
-    ]  # fmt: skip
+        {"n": 3},
+        {"top_k": 5},
+        {"top_p": 0.7, "min_p": 0.05},
+        {"stop": ["e", "ca"]},
+        {"presence_penalty": -2, "repetition_penalty": 0.8},
+        {"frequency_penalty": 1},
+        {"stop_token_ids": list(range(20, 40))},
+        {"logprobs": 1},
+    ]
     endings = [{}, {}, {"min_tokens": 4, "logit_bias": {tiny.EOS: 5}}]
     endings += [{"structured_outputs": StructuredOutputsParams(**rng.choice(GRAMMARS))}]
     first, second = rng.sample(extras, 2)

@@ -21,15 +21,30 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # where the Triton kern
 BOS, EOS, VOCAB = 0, 1, 330
 PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 SHAPE = {
-    "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 90, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,
-    "max_position_embeddings": 512, "bos_token_id": BOS, "eos_token_id": EOS,
-}  # fmt: skip
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 90,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
 QWEN3_06B = {
-    "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072,
-    "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
-    "max_position_embeddings": 40960, "rope_theta": 1e6, "tie_word_embeddings": True,
-}  # fmt: skip
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -137,7 +152,7 @@ def assert_idle(llm):
     assert not scheduler.running and not scheduler.waiting
     pool = scheduler.pool  # every block that was ever used is in exactly one free list
     assert sorted([*pool.cached, *pool.emptied]) == list(range(pool.num_touched))
-    assert set(llm.engine.worker.input_batch.row_of) == set(scheduler.removed)
+    assert set(llm.engine.worker.input_batch.req_id_to_index) == set(scheduler.removed)
 
 
 def storage(array):

@@ -3,45 +3,43 @@
 python docs/examples/list_aliasing.py
 """
 
-from types import SimpleNamespace
-
 from nanoserve import SamplingParams
 from nanoserve.worker.input_batch import InputBatch
-from nanoserve.worker.model_worker_batch import NewRequest
+from nanoserve.worker.model_worker_batch import NewRequestData
 
 
 class Simplified(InputBatch):
     """The tempting version: move the list as every other field is moved, then clear the old row."""
 
     def _move(self, source: int, target: int) -> None:
-        self.rows[target], self.params[target] = self.rows[source], self.params[source]
+        self.records[target], self.params[target] = self.records[source], self.params[source]
         self.spec_token_ids[target] = self.spec_token_ids[source]
         self._vacate(source)
 
 
 def demonstrate(title: str, kind: type[InputBatch]) -> None:
-    batch = kind(num_rows=3, max_length=16, block_size=16, model=SimpleNamespace(vocab_size=100))
+    batch = kind(max_num_seqs=3, max_model_len=16, block_size=16, vocab_size=100)
     names = {id(drafts): name for drafts, name in zip(batch.spec_token_ids, "ABC")}
 
     def show(event: str) -> None:
-        owners = [f"r{i}" for i in batch.request_ids] + ["--"] * 3
+        owners = [f"r{i}" for i in batch.req_ids] + ["--"] * 3
         rows = [f"{o} {names[id(d)]}={d}" for o, d in zip(owners, batch.spec_token_ids)]
         print(f"  {event:24}" + "".join(f"{row:18}" for row in rows).rstrip())
 
     def arrive(request_id: int) -> None:
-        batch.add(NewRequest(request_id, SamplingParams(), seed=0, num_prompt_tokens=1))
+        batch.add_request(NewRequestData(request_id, SamplingParams(), seed=0, num_prompt_tokens=1))
         batch.set_drafts(request_id, [10 * request_id + 1, 10 * request_id + 2])
 
     print(f"{title}. A, B and C are list objects.")
     for request_id in 1, 2, 3:
         arrive(request_id)
     show("three requests")
-    batch.remove(1)
+    batch.remove_request(1)
     batch.condense()
     show("r1 ends; r3 moves up")
     arrive(4)
     show("r4 arrives")
-    drafts = batch.spec_token_ids[batch.row_of[3]]
+    drafts = batch.spec_token_ids[batch.req_id_to_index[3]]
     print(f"  r3's drafts are {drafts}: {'right' if drafts == [31, 32] else 'WRONG'}\n")
 
 

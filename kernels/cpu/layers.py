@@ -69,7 +69,7 @@ def rope_and_write_kv(
     qkv: np.ndarray,
     cos: np.ndarray,
     sin: np.ndarray,
-    slots: np.ndarray,
+    slot_mapping: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     norm: np.ndarray | None,
@@ -80,7 +80,9 @@ def rope_and_write_kv(
     if norm is None:
         norm = NO_NORM
     is_small = len(qkv) < FEW_TOKENS
-    _rope_and_write_kv(qkv, cos, sin, slots, keys, values, norm, eps, query, is_small=is_small)
+    _rope_and_write_kv(
+        qkv, cos, sin, slot_mapping, keys, values, norm, eps, query, is_small=is_small
+    )
     return query
 
 
@@ -103,7 +105,7 @@ def _rope_and_write_kv(
     qkv: np.ndarray,
     cos: np.ndarray,
     sin: np.ndarray,
-    slots: np.ndarray,
+    slot_mapping: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     norm: np.ndarray,
@@ -123,7 +125,7 @@ def _rope_and_write_kv(
                 q = normed
             _rotate(q, cos[token, 0], sin[token, 0], query[token, head])
 
-        block, offset = divmod(slots[token], block_size)
+        block, offset = divmod(slot_mapping[token], block_size)
         for head in range(num_kv_heads):
             k = qkv[token, num_heads + head]
             v = qkv[token, num_heads + num_kv_heads + head]

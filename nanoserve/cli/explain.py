@@ -8,54 +8,88 @@ from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.sampler import Sampled
 from nanoserve.scheduler.block_pool import BlockPool
+from nanoserve.scheduler.request import Request
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.scheduler.scheduler import Scheduler
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
 
 LEGEND = "Blocks: a digit is its request's (r12 is 2), * shared, + cached, . empty"
 MAP_WIDTH = 44
-SHOWN_TENSORS = "token_ids", "block_table", "logits_indices", "lora_slots", "masks", "history"
+GLUE = "\0"  # stands for a space at which a line must not break
 
 
 def explain(
-    scheduler: Scheduler, tokenizer: Tokenizer,
-    scheduled: ScheduleBatch, crossed: ModelWorkerBatch, forward: ForwardBatch, sampled: Sampled,
-) -> None:  # fmt: skip
-    used, step = sum(scheduled.num_tokens), scheduler.stats.steps
+    scheduler: Scheduler,
+    tokenizer: Tokenizer,
+    schedule_batch: ScheduleBatch,
+    worker_batch: ModelWorkerBatch,
+    forward_batch: ForwardBatch,
+    sampled: Sampled,
+) -> None:
+    step = scheduler.stats.steps
     if step == 1:
         print(LEGEND, file=sys.stderr)
-    budget = f"{used} of {used + scheduled.budget} tokens, {len(scheduler.waiting)} waiting"
-    print(f"\nstep {step}: {budget}", file=sys.stderr)
-    _show("ScheduleBatch", _decisions(scheduled, sampled))
-    _show("ModelWorkerBatch", _changes(crossed))
-    tensors = {name: getattr(forward, name) for name in SHOWN_TENSORS}
-    _show("ForwardBatch", [f"{name}{[*t.shape]}" for name, t in tensors.items() if t is not None])
+    used = sum(schedule_batch.num_tokens)
+    budget = f"{used} of {used + schedule_batch.budget} tokens"
+    print(f"\nstep {step}: {budget}, {len(scheduler.waiting)} waiting", file=sys.stderr)
+    _show("ScheduleBatch", _decisions(schedule_batch, sampled))
+    _show("ModelWorkerBatch", _changes(worker_batch))
+    _show("ForwardBatch", _shapes(forward_batch))
     _show("sampled", [repr(tokenizer.decode_continuation([token])) for token in sampled.token_ids])
-    _show("blocks", [_map(scheduler.pool, scheduled), f"{scheduler.pool.num_free} free"])
+    _show("blocks", [_map(scheduler.pool, schedule_batch), f"{scheduler.pool.num_free} free"])
 
 
 def _show(title: str, items: list[str]) -> None:
-    glued = ", ".join(item.replace(" ", "\0") for item in items)  # lines break between items only
-    indents = {"initial_indent": f"  {title:18}", "subsequent_indent": " " * 20}
-    text = textwrap.fill(glued or "-", 80, break_on_hyphens=False, max_lines=6, **indents)  # type: ignore
-    print(text.replace("\0", " "), file=sys.stderr)
+    text = textwrap.fill(
+        ", ".join(item.replace(" ", GLUE) for item in items) or "-",
+        width=80,
+        initial_indent=f"  {title:18}",
+        subsequent_indent=" " * 20,
+        break_on_hyphens=False,
+        max_lines=6,
+    )
+    print(text.replace(GLUE, " "), file=sys.stderr)
 
 
 def _decisions(batch: ScheduleBatch, sampled: Sampled) -> list[str]:
-    items, row = [f"r{request.id} PREEMPTED" for request in batch.preempted], 0
+    items = [f"r{request.id} PREEMPTED" for request in batch.preempted]
+    logits_row = 0
     for request, count in zip(batch.requests, batch.num_tokens):
-        start, known = request.num_computed, len(request.token_ids)
-        decoding = start == known - 1 and request not in batch.admitted
-        why = "decode" if decoding else f"prefill {start}-{min(start + count, known)} of {known}"
-        if request in batch.admitted:
-            resumed = known > request.num_prompt_tokens
-            why = f"{'resumed' if resumed else 'new'}: {why}" + f" ({start} cached)" * bool(start)
-        if drafts := batch.drafts.get(request.id, []):
-            accepted = len(commonprefix([drafts, sampled.token_ids[row:]]))
-            why += f" + {len(drafts)} drafts ({accepted} accepted)"
-        row += max(0, start + count - known + 1)
-        items.append(f"r{request.id} {why}")
+        item = f"r{request.id} {_work(request, count, is_admitted=request in batch.admitted)}"
+        drafts = batch.drafts.get(request.id)
+        if drafts:
+            accepted = len(commonprefix([drafts, sampled.token_ids[logits_row:]]))
+            item += f" + {len(drafts)} drafts ({accepted} accepted)"
+        items.append(item)
+        logits_row += max(0, request.num_computed + count - len(request.token_ids) + 1)
     return items
+
+
+def _work(request: Request, count: int, is_admitted: bool) -> str:
+    start = request.num_computed
+    num_known = len(request.token_ids)
+    prefill = f"prefill {start}-{min(start + count, num_known)} of {num_known}"
+    if not is_admitted:
+        return "decode" if start == num_known - 1 else prefill
+    arrival = "resumed" if num_known > request.num_prompt_tokens else "new"
+    if start > 0:
+        return f"{arrival}: {prefill} ({start} cached)"
+    return f"{arrival}: {prefill}"
+
+
+def _shapes(batch: ForwardBatch) -> list[str]:
+    tensors = {
+        "token_ids": batch.token_ids,
+        "block_table": batch.block_table,
+        "logits_indices": batch.logits_indices,
+    }
+    if batch.lora_slots is not None:
+        tensors["lora_slots"] = batch.lora_slots
+    if batch.grammar_masks is not None:
+        tensors["masks"] = batch.grammar_masks.bits
+    if batch.penalties is not None:
+        tensors["history"] = batch.penalties.history
+    return [f"{name}{list(tensor.shape)}" for name, tensor in tensors.items()]
 
 
 def _changes(batch: ModelWorkerBatch) -> list[str]:
@@ -73,6 +107,7 @@ def _changes(batch: ModelWorkerBatch) -> list[str]:
 def _map(pool: BlockPool, batch: ScheduleBatch) -> str:
     marks = dict.fromkeys(pool.cached, "+")
     for request in batch.requests:
-        marks |= {b: "*" if pool.users[b] > 1 else str(request.id % 10) for b in request.block_ids}
+        for block in request.block_ids:
+            marks[block] = "*" if pool.users[block] > 1 else str(request.id % 10)
     shown = "".join(marks.get(block, ".") for block in range(min(pool.num_blocks, MAP_WIDTH)))
-    return f"[{shown}{']' if pool.num_blocks <= MAP_WIDTH else '>'}"
+    return f"[{shown}]" if pool.num_blocks <= MAP_WIDTH else f"[{shown}>"

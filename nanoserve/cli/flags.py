@@ -13,6 +13,7 @@ from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsP
 
 # Where the command differs from the library: it should give a whole, sensible answer.
 DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}
+SET_BY_OTHER_FLAGS = "seed", "enable_lora", "max_loras"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -50,13 +51,22 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _add_options(parser: Parser, title: str, options: Any) -> Any:
     add = parser.add_argument_group(title).add_argument
     for field in dataclasses.fields(options):
-        if field.metadata and field.name not in ("seed", "enable_lora", "max_loras"):
-            kind, default = kind_of(field), DEFAULTS.get(field.name, field.default)
-            choices = "|".join(field.metadata["limits"]) if kind is str else "N"
-            form: Any = {"type": kind, "metavar": choices or None}
-            form = {"action": argparse.BooleanOptionalAction} if kind is bool else form
-            help = field.metadata["help"] + ("" if default is None else f" (default: {default})")
-            add("--" + field.name.replace("_", "-"), default=default, help=help, **form)
+        if not field.metadata or field.name in SET_BY_OTHER_FLAGS:
+            continue
+        flag = "--" + field.name.replace("_", "-")
+        kind = kind_of(field)
+        default = DEFAULTS.get(field.name, field.default)
+        help = field.metadata["help"]
+        if default is not None:
+            help += f" (default: {default})"
+        if kind is bool:
+            add(flag, default=default, help=help, action=argparse.BooleanOptionalAction)
+        elif kind is str:
+            add(
+                flag, default=default, help=help, metavar="|".join(field.metadata["limits"]) or None
+            )
+        else:
+            add(flag, default=default, help=help, type=kind, metavar="N")
     return add
 
 
@@ -73,12 +83,14 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def sampling_params(args: argparse.Namespace) -> SamplingParams:
     # The seed is the engine's, so that a prompt which is given twice gets two samples.
-    options, schema = _pick(args, SamplingParams), args.json_schema
+    options = _pick(args, SamplingParams)
     del options["seed"]
     if args.logprobs is not None and args.output is None:
         raise ValueError("--logprobs are written only as JSON Lines. Add --output FILE.")
+    schema = args.json_schema
+    if schema and not schema.startswith("{"):
+        schema = read_text(schema)
     if args.regex is not None or schema is not None:
-        schema = read_text(schema) if schema and not schema.startswith("{") else schema
         with naming("--regex and --json-schema"):
             options["structured_outputs"] = StructuredOutputsParams(regex=args.regex, json=schema)
     return SamplingParams(**options)

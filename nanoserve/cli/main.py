@@ -1,37 +1,36 @@
-"""python -m nanoserve.generate: the command, as one loop around the step API."""
+"""The command, as one loop around the step API."""
 
-import json
 import logging
 import os
-import re
 import sys
 import time
 from argparse import Namespace
-from collections import Counter, deque
-from dataclasses import asdict
+from collections import Counter
 from functools import partial
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from nanoserve import LLM, LoRARequest, SamplingParams
 from nanoserve.cli import flags
 from nanoserve.cli.explain import explain
-from nanoserve.cli.prompt_file import read_prompts, read_text
+from nanoserve.cli.prompt_file import Record, read_prompts, read_text
+from nanoserve.cli.results import Writer, harmless
 from nanoserve.engine.engine import Engine
+from nanoserve.llm import LLM
 from nanoserve.options.checks import naming
+from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.outputs import RequestOutput
+from nanoserve.options.sampling_params import SamplingParams
 
-Record = dict[str, Any]  # "prompt" or "messages", and perhaps "id"
-CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# What json.dumps leaves alone, though it could reach a terminal, split a line, or not be encoded.
-UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+STDIN, STDOUT = 0, 1  # as file descriptors
 
 
 def main(argv: list[str]) -> int:
     try:
         args = flags.parse(argv)
-        params, records = flags.sampling_params(args), gather_records(args)
+        params = flags.sampling_params(args)
+        refuse_to_overwrite(args)
+        records = gather_records(args)
         if args.explain:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("nanoserve").setLevel(logging.INFO)
@@ -45,19 +44,24 @@ def main(argv: list[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush would complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python's last flush would complain
         return 141
     except (ValueError, TypeError, OSError) as error:
-        print("error:", harmless(" ".join(str(error).split())), file=sys.stderr)
+        one_line = " ".join(str(error).split())
+        print("error:", harmless(one_line), file=sys.stderr)
         return 2
+
+
+def refuse_to_overwrite(args: Namespace) -> None:
+    if args.output is None or not os.path.isfile(args.output):
+        return
+    for source in args.input, args.json_schema, STDIN:
+        if source is not None and os.path.isfile(source) and os.path.samefile(source, args.output):
+            raise ValueError("--output would overwrite the input. Choose another file.")
 
 
 def gather_records(args: Namespace) -> dict[str, Record]:
     """The prompts, each under the name that an error would call it by."""
-    sources = [s for s in (args.input, args.json_schema, 0) if s is not None]  # 0: standard input
-    for source in filter(os.path.isfile, sources):
-        if os.path.isfile(args.output or "") and os.path.samefile(source, args.output):
-            raise ValueError("--output would overwrite the input. Choose another file.")
     if args.input is not None:
         if args.prompts:
             raise ValueError("Give prompts as arguments or with --input, not both.")
@@ -65,13 +69,19 @@ def gather_records(args: Namespace) -> dict[str, Record]:
     elif args.input_format:
         raise ValueError("--input-format describes --input. Add --input FILE, or --input -.")
     else:
-        is_piped = not args.prompts and sys.stdin and not sys.stdin.isatty()
-        piped = read_text("-").removesuffix("\n") if is_piped else ""
-        prompts = args.prompts or [piped] * bool(piped.strip())
-        records = {f"prompt {i + 1}": {"prompt": prompt} for i, prompt in enumerate(prompts)}
+        prompts = args.prompts or piped_prompts()
+        records = {f"prompt {i}": {"prompt": prompt} for i, prompt in enumerate(prompts, start=1)}
     if not records:
         raise ValueError("There is no prompt. Give one as an argument, on a pipe or with --input.")
     return records
+
+
+def piped_prompts() -> list[str]:
+    """All of standard input is one prompt."""
+    if not sys.stdin or sys.stdin.isatty():
+        return []
+    text = read_text("-").removesuffix("\n")
+    return [text] if text.strip() else []
 
 
 def submit(
@@ -85,60 +95,58 @@ def submit(
                 raise ValueError('"messages" need the chat template. Drop --raw.')
             if not args.raw:
                 messages = record.get("messages", [{"role": "user", "content": prompt}])
-                prompt = engine.intake.render_chat(messages, add_generation_prompt=True)
+                prompt = engine.render_chat(messages, add_generation_prompt=True)
             engine.add_request(place, prompt, params, lora_request=lora)
 
 
 def run(engine: Engine, records: dict[str, Record], out: TextIO, args: Namespace) -> int:
-    alone = len(records) * args.n == 1
+    alone = len(records) == 1 and args.n == 1
     streaming = alone and args.output is None and not args.explain
     if args.explain:
-        engine.observer = partial(explain, engine.scheduler, engine.intake.tokenizer)
-    write = partial(write_json, out) if args.output else partial(write_text, out, alone)
-    unwritten, shown = deque(records), 0
-    done: dict[str, RequestOutput] = {}
-    start, first_token, num_tokens, endings = time.perf_counter(), 0.0, 0, Counter[str | None]()
+        engine.observer = partial(explain, engine.scheduler, engine.get_tokenizer())
+    writer = Writer(out, records, as_json=args.output is not None, alone=alone)
+    tally = Tally()
     try:
         with tqdm(records, unit="prompt", leave=False, disable=alone or args.explain) as bar:
             while engine.has_unfinished_requests():
                 for result in engine.step():
-                    first_token = first_token or time.perf_counter() - start
-                    if streaming:  # what is shown here is taken off the text
-                        sample = result.outputs[0]
-                        sample.text, shown = sample.text[shown:], len(sample.text)
-                        if not result.finished:
-                            print(harmless(sample.text), end="", file=out, flush=True)
+                    tally.note(result)
                     if result.finished:
-                        done[result.request_id] = result
-                        num_tokens += sum(len(sample.token_ids) for sample in result.outputs)
-                        endings.update(sample.finish_reason for sample in result.outputs)
+                        writer.hold(result)
                         bar.update()
-                while unwritten and unwritten[0] in done:
-                    with tqdm.external_write_mode():
-                        write(records[unwritten[0]], done.pop(unwritten.popleft()))
-    except KeyboardInterrupt:  # keep the results that were waiting for an earlier one
-        for place in filter(done.__contains__, unwritten):
-            write(records[place], done[place])
+                    elif streaming:
+                        writer.stream(result)
+                writer.write_what_is_due()
+    except KeyboardInterrupt:
+        writer.write_all_finished()
         raise
-    rate, config = num_tokens / (time.perf_counter() - start), engine.config
-    notes = f", {endings['length']} cut off at the length limit" * bool(endings["length"])
-    notes += f", {endings['abort']} ended by a failed grammar" * bool(endings["abort"])
-    speed = f"first token in {first_token:.2f} s, {num_tokens} tokens at {rate:.1f} tokens/s"
-    print(f"[{config.device}, {config.backend}: {speed}{notes}]", file=sys.stderr)
-    return int(bool(endings["abort"]))
+    print(f"[{engine.config.device}, {engine.config.backend}: {tally}]", file=sys.stderr)
+    return 1 if tally.endings["abort"] else 0
 
 
-def write_text(out: TextIO, alone: bool, record: Record, result: RequestOutput) -> None:
-    for sample in result.outputs:
-        print(harmless(sample.text), end="\n" if alone else "\n\n", file=out, flush=True)
+class Tally:
+    """What the closing line says."""
 
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.first_token: float | None = None
+        self.num_tokens = 0
+        self.endings: Counter[str | None] = Counter()
 
-def write_json(out: TextIO, record: Record, result: RequestOutput) -> None:
-    for sample in result.outputs:
-        line = json.dumps(record | asdict(sample), ensure_ascii=False)
-        print(UNSAFE_IN_JSON.sub(lambda m: json.dumps(m[0])[1:-1], line), file=out, flush=True)
+    def note(self, result: RequestOutput) -> None:
+        if self.first_token is None:
+            self.first_token = time.perf_counter() - self.start
+        if result.finished:
+            for sample in result.outputs:
+                self.num_tokens += len(sample.token_ids)
+                self.endings[sample.finish_reason] += 1
 
-
-def harmless(text: str) -> str:
-    """Spell out control characters, so that a model cannot drive the terminal."""
-    return CONTROLS.sub(lambda match: repr(match[0])[1:-1], text)
+    def __str__(self) -> str:
+        rate = self.num_tokens / (time.perf_counter() - self.start)
+        parts = [f"first token in {self.first_token:.2f} s"]
+        parts.append(f"{self.num_tokens} tokens at {rate:.1f} tokens/s")
+        if self.endings["length"]:
+            parts.append(f"{self.endings['length']} cut off at the length limit")
+        if self.endings["abort"]:
+            parts.append(f"{self.endings['abort']} ended by a failed grammar")
+        return ", ".join(parts)

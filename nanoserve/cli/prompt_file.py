@@ -9,6 +9,7 @@ from typing import Any
 
 from nanoserve.options.checks import check, check_names, naming
 
+Record = dict[str, Any]  # "prompt" or "messages", and perhaps "id"
 # UTF-32's marks begin with UTF-16's, so they are tried first.
 MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -31,14 +32,15 @@ def read_text(name: str) -> str:
     return text
 
 
-def read_prompts(name: str, form: str | None) -> dict[str, dict[str, Any]]:
+def read_prompts(name: str, form: str | None) -> dict[str, Record]:
     """Each record, under its place in the file. Only the name or `form` makes a file JSON Lines."""
     as_json = form == "jsonl" if form else name.lower().endswith((".jsonl", ".ndjson", ".json"))
     records = {}
     # Not splitlines(), which also splits at characters that a prompt may contain.
     for number, line in enumerate(read_text(name).split("\n"), start=1):
         if line.strip():
-            with naming(place := f"{name}, line {number}"):
+            place = f"{name}, line {number}"
+            with naming(place):
                 records[place] = _parse(line) if as_json else {"prompt": line}
     return records
 

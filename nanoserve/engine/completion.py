@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nanoserve.engine.detokenizer import Detokenizer
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.outputs import CompletionOutput, Logprob, RequestOutput
-from nanoserve.runner.sampler import RowLogprobs
+from nanoserve.runner.sampler import TokenLogprobs
 from nanoserve.scheduler.request import Request
 
 
@@ -13,19 +13,27 @@ class Completion:
     """One sample. Everything here but the logprobs can be derived from the Request's tokens."""
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer | None, eos: tuple[int, ...], streamed: bool
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        eos_token_ids: tuple[int, ...],
+        streamed: bool,
     ) -> None:
         params = request.params
-        self.request, self.tokenizer = request, tokenizer
-        self.stop_tokens = {*(() if params.ignore_eos else eos), *(params.stop_token_ids or ())}
-        self.watched = streamed or bool(params.stop)  # if not, the text is decoded once, at the end
+        self.request = request
+        self.tokenizer = tokenizer
+        self.stop_token_ids = set(params.stop_token_ids or ())
+        self.eos_token_ids = () if params.ignore_eos else eos_token_ids
+        # If nobody looks at the text on the way, it is decoded once, at the end.
+        self.decodes_each_token = streamed or bool(params.stop)
+        self.reported_as: str | None = None  # its parent's id, if that is in the Outbox
         self.logprobs: list[dict[int, Logprob]] = []
         self.rebuild()
 
-    def commit(self, token: int, logprobs: RowLogprobs | None) -> None:
+    def commit(self, token: int, logprobs: TokenLogprobs | None) -> None:
         if logprobs is not None:
-            self.logprobs.append(self._describe(*logprobs))
-        self._digest(token, len(self.request.token_ids) + 1)
+            self.logprobs.append(self._describe(logprobs))
+        self._account_for(token, position=len(self.request.token_ids))
         self.request.token_ids.append(token)  # last: until here, `rebuild` undoes it all
 
     def rebuild(self) -> None:
@@ -35,53 +43,71 @@ class Completion:
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0
         self.detokenizer = Detokenizer(self.tokenizer, request.params)
-        del self.logprobs[len(request.token_ids) - request.num_prompt_tokens :]
+        num_generated = len(request.token_ids) - request.num_prompt_tokens
+        del self.logprobs[num_generated:]
         if request.matcher:
             request.matcher.reset()
         for position in range(request.num_prompt_tokens, len(request.token_ids)):
-            self._digest(request.token_ids[position], position + 1)
+            self._account_for(request.token_ids[position], position)
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         self.detokenizer.update(last=True)
-        self.stop_reason, self.finish_reason = stop_reason, reason
+        self.stop_reason = stop_reason
+        self.finish_reason = reason
 
-    def _digest(self, token: int, length: int) -> None:
-        """Account for the token that brings the sequence to `length`."""
+    def _account_for(self, token: int, position: int) -> None:
+        """Add a token to the text and the sums, and finish if it is the last."""
         request = self.request
-        params, count = request.params, length - request.num_prompt_tokens
+        index = position - request.num_prompt_tokens  # among the generated tokens
         if self.logprobs:
-            self.cumulative_logprob += self.logprobs[count - 1][token].logprob
-        if request.matcher and (error := request.matcher.advance(token)):
-            return self.finish("abort", f"grammar failed: {error}")
-        if token in self.stop_tokens:
-            return self.finish("stop", token if token in (params.stop_token_ids or ()) else None)
+            self.cumulative_logprob += self.logprobs[index][token].logprob
+        if request.matcher:
+            error = request.matcher.advance(token)
+            if error:
+                return self.finish("abort", f"grammar failed: {error}")
+        if token in self.stop_token_ids:
+            return self.finish("stop", token)
+        if token in self.eos_token_ids:
+            return self.finish("stop")
         self.detokenizer.pending.append(token)
-        if self.watched and (stop := self.detokenizer.update(may_stop=count > params.min_tokens)):
-            return self.finish("stop", stop)
-        if length == request.max_length:
+        if self.decodes_each_token:
+            stop_string = self.detokenizer.update(may_stop=index >= request.params.min_tokens)
+            if stop_string:
+                return self.finish("stop", stop_string)
+        if position + 1 == request.max_length:
             self.finish("length")
 
-    def _describe(self, rank: int, ids: list[int], values: list[float]) -> dict[int, Logprob]:
-        ranks = rank, *range(1, 1 + (self.request.params.logprobs or 0))
-        decode = self.tokenizer.decode_continuation if self.tokenizer else lambda _: None
-        return {i: Logprob(value, r, decode([i])) for i, value, r in zip(ids, values, ranks)}
+    def _describe(self, logprobs: TokenLogprobs) -> dict[int, Logprob]:
+        """The sampled token, and as many of the likeliest as the request asked for."""
+        num_top = self.request.params.logprobs or 0
+        vocab_ranks = [logprobs.vocab_rank, *range(1, num_top + 1)]
+        described = {}
+        for token, value, vocab_rank in zip(logprobs.token_ids, logprobs.values, vocab_ranks):
+            text = self.tokenizer.decode_continuation([token]) if self.tokenizer else None
+            described[token] = Logprob(logprob=value, rank=vocab_rank, decoded_token=text)
+        return described
 
     @property
     def text(self) -> str:
         return self.detokenizer.text if self.finish_reason else self.detokenizer.settled_text()
 
     def output(self, index: int) -> CompletionOutput:
-        request, wanted = self.request, self.request.params.logprobs is not None
+        request = self.request
+        wants_logprobs = request.params.logprobs is not None
         return CompletionOutput(
-            index, self.text, request.token_ids[request.num_prompt_tokens :],
-            self.logprobs.copy() if wanted else None, self.cumulative_logprob if wanted else None,
-            self.finish_reason, self.stop_reason,
-        )  # fmt: skip
+            index=index,
+            text=self.text,
+            token_ids=request.token_ids[request.num_prompt_tokens :],
+            logprobs=self.logprobs.copy() if wants_logprobs else None,
+            cumulative_logprob=self.cumulative_logprob if wants_logprobs else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )
 
 
 @dataclass(eq=False)
-class Job:
-    """One prompt and its `n` samples. Each sample is a Request of its own to the scheduler."""
+class ParentRequest:
+    """What a user asked for: one prompt and its `n` samples, each of which is a Request."""
 
     request_id: str
     prompt: str | None
@@ -93,8 +119,11 @@ class Job:
         return all(completion.finish_reason for completion in self.completions)
 
     def output(self) -> RequestOutput:
-        samples = [completion.output(i) for i, completion in enumerate(self.completions)]
-        num_cached = self.completions[0].request.num_cached_tokens or 0
         return RequestOutput(
-            self.request_id, self.prompt, self.prompt_token_ids, samples, self.finished, num_cached
+            request_id=self.request_id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_token_ids,
+            outputs=[completion.output(i) for i, completion in enumerate(self.completions)],
+            finished=self.finished,
+            num_cached_tokens=self.completions[0].request.num_cached_tokens or 0,
         )

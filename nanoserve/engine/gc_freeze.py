@@ -1,25 +1,30 @@
 """Keeps start-up's objects out of the garbage collector's sight.
 
 A full collection visits every object that torch and the engine have made, and stalls a step while
-it does. `gc.freeze()` moves them where the collector never looks. The InputBatch's reused lists are
-among them, which is the point of reusing them.
+it does. `gc.freeze()` moves them where the collector never looks.
 """
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_holders: list[None] = []  # one for each open engine, because freezing is process-wide
+# Freezing is process-wide, so only the last engine to close may undo it.
+_num_open_engines = 0
+_lock = threading.RLock()
 
 
 @contextmanager
 def frozen_gc() -> Iterator[None]:
+    global _num_open_engines
     gc.collect()  # garbage that is frozen stays for good
-    gc.freeze()
-    _holders.append(None)
+    with _lock:
+        gc.freeze()
+        _num_open_engines += 1
     try:
         yield
     finally:
-        _holders.pop()
-        if not _holders:
-            gc.unfreeze()
+        with _lock:
+            _num_open_engines -= 1
+            if _num_open_engines == 0:
+                gc.unfreeze()

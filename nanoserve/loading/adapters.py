@@ -1,24 +1,22 @@
-"""LoRA adapters: reading PEFT's files, and writing an adapter into one of the device's slots.
-
-Each projection holds every slot's matrices, stacked: A as [slots, ranks, in_features] and B as
-[slots, ranks, out_features]. A fused projection gives each of its parts `max_lora_rank` of the
-ranks. Whatever an adapter does not use is zero. The back end's `add_lora` has the two products.
-"""
+"""Reads LoRA adapters from PEFT's files. What would not be plain LoRA is refused."""
 
 import hashlib
+import os
 import re
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from nanoserve.loading.checkpoint import read_tensors
-from nanoserve.loading.hub import read_json
+from nanoserve.loading.hub import locate, read_json
 from nanoserve.options.checks import check
-from nanoserve.options.outputs import Adapter
-from nanoserve.runner.weights import Weights
+from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.lora_request import Adapter, LoRARequest
 
-ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 # Options that we honour, or that cannot change the arithmetic. Any other must be off, so one that
 # PEFT adds tomorrow is refused, not ignored. The tensors themselves show what is adapted.
 UNDERSTOOD = re.compile(
@@ -29,28 +27,57 @@ UNDERSTOOD = re.compile(
 # Other initialisations (PiSSA, OLoRA, LoftQ) also alter the base model.
 HARMLESS = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian")}
 
+Shapes = dict[str, tuple[int, ...]]  # (out_features, in_features), by the base weight's name
 
-def read_adapter(weights: Weights, max_rank: int, folder: Path) -> Adapter:
-    options = read_json(folder / ADAPTER_FILES[0])
-    for key, value in options.items():
-        if value and not UNDERSTOOD.fullmatch(key) and value not in HARMLESS.get(key, ()):
-            raise ValueError(f"{folder} sets {key}={value!r}. Only plain LoRA works, so merge it.")
-    tensors = read_tensors(folder / ADAPTER_FILES[1])
-    matrices, digest = {}, hashlib.sha256()
-    for name in (name for linear in weights.projections for name in linear.pieces):
+
+class AdapterReader:
+    """Remembers the adapters that it has read, for as long as their files stay the same."""
+
+    def __init__(self, config: EngineConfig, shapes: Shapes) -> None:
+        self.config = config
+        self._locate = lru_cache(64)(partial(locate, patterns=(CONFIG_FILE, WEIGHTS_FILE)))
+        self._read = lru_cache(64)(lambda folder, stamps: read_adapter(folder, config, shapes))
+
+    def read(self, lora_request: LoRARequest) -> Adapter:
+        if not self.config.enable_lora:
+            raise ValueError("A lora_request needs an engine that was made with enable_lora=True.")
+        check("lora_request", lora_request, LoRARequest)
+        name = os.fspath(lora_request.lora_path)
+        folder = Path(name).resolve() if os.path.isdir(name) else self._locate(name)
+        stamps = []  # as a part of the key, they have an adapter that is saved again read again
+        for path in folder / CONFIG_FILE, folder / WEIGHTS_FILE:
+            if path.exists():
+                stat = path.stat()
+                stamps.append((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size))
+        return self._read(folder, tuple(stamps))
+
+
+def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
+    options = _read_options(folder)
+    tensors = read_tensors(folder / WEIGHTS_FILE)
+    dtype = getattr(torch, config.dtype)
+    matrices = {}
+    digest = hashlib.sha256()
+    for name, (out_features, in_features) in shapes.items():
         module = name.removesuffix(".weight")
-        keys = [f"base_model.model.{module}.lora_{matrix}.weight" for matrix in "AB"]
-        if not all(key in tensors for key in keys):
+        a_name = f"base_model.model.{module}.lora_A.weight"
+        b_name = f"base_model.model.{module}.lora_B.weight"
+        if a_name not in tensors or b_name not in tensors:
             continue
-        a, b = (tensors.pop(key).float() for key in keys)
-        rank, (height, width) = len(a), weights.shape(name)
-        if rank > max_rank:
-            raise ValueError(f"{folder} has rank {rank}. Raise max_lora_rank from {max_rank}.")
-        b = b * _alpha(options, module) / (rank**0.5 if options.get("use_rslora") else rank)
-        if (a.shape, b.shape) != ((rank, width), (height, rank)):
+        a = tensors.pop(a_name).float()
+        b = tensors.pop(b_name).float()
+        lora_rank = len(a)
+        if lora_rank > config.max_lora_rank:
+            raise ValueError(
+                f"{folder} has rank {lora_rank}. Raise max_lora_rank from {config.max_lora_rank}."
+            )
+        if a.shape != (lora_rank, in_features) or b.shape != (out_features, lora_rank):
             raise ValueError(f"{module} in {folder} has the wrong shape. Is it another model's?")
-        if not all(m.to(weights.dtype).isfinite().all() for m in (a, b)):  # would reach other slots
-            raise ValueError(f"{module} in {folder} is not finite. Use an earlier checkpoint.")
+        divisor = lora_rank**0.5 if options.get("use_rslora") else lora_rank
+        b = b * _alpha(options, module) / divisor
+        for matrix in a, b:
+            if not matrix.to(dtype).isfinite().all():  # it would reach other adapters' tokens
+                raise ValueError(f"{module} in {folder} is not finite. Use an earlier checkpoint.")
         matrices[name] = a.numpy().copy(), b.numpy()  # a copy outlives a change to the file
         digest.update(name.encode() + a.numpy().tobytes() + b.numpy().tobytes())
     if tensors or not matrices:
@@ -59,29 +86,18 @@ def read_adapter(weights: Weights, max_rank: int, folder: Path) -> Adapter:
     return Adapter(digest.digest(), matrices)
 
 
+def _read_options(folder: Path) -> dict[str, Any]:
+    options = read_json(folder / CONFIG_FILE)
+    for key, value in options.items():
+        if value and not UNDERSTOOD.fullmatch(key) and value not in HARMLESS.get(key, ()):
+            raise ValueError(f"{folder} sets {key}={value!r}. Only plain LoRA works, so merge it.")
+    return options
+
+
 def _alpha(options: dict[str, Any], module: str) -> float:
-    patterns = (options.get("alpha_pattern") or {}).items()
-    matches = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    alpha = next(matches, options.get("lora_alpha", 8))
-    return check(f"lora_alpha in {ADAPTER_FILES[0]}", alpha, float)
-
-
-def allocate_slots(weights: Weights, num_slots: int, max_rank: int) -> None:
-    like = torch.empty(0, dtype=weights.dtype, device=weights.device)
-    for linear in weights.projections:
-        (height, width), shape = linear.data.shape, (num_slots, max_rank * len(linear.pieces))
-        a = like.new_zeros(*shape, width)
-        b = like.new_zeros(*shape, height)
-        linear.lora = weights.kernels.from_tensor(a), weights.kernels.from_tensor(b)
-
-
-def fill_slot(weights: Weights, slot: int, adapter: Adapter) -> None:
-    for linear in weights.projections:
-        assert linear.lora is not None
-        stacks = map(weights.kernels.to_tensor, linear.lora)
-        parts = (stack[slot].zero_().chunk(len(linear.pieces)) for stack in stacks)
-        for (name, piece), part_a, part_b in zip(linear.pieces.items(), *parts):
-            if name in adapter.matrices:  # sharded as the base weight is
-                a, b = map(torch.from_numpy, adapter.matrices[name])
-                part_a[: len(a)] = a[:, piece.columns]
-                part_b[: len(a), linear.spans[name]] = b[piece.rows].T
+    alpha = options.get("lora_alpha", 8)
+    for pattern, own_alpha in (options.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            alpha = own_alpha
+            break
+    return check(f"lora_alpha in {CONFIG_FILE}", alpha, float)

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from nanoserve.loading.hub import locate, read_json
-from nanoserve.runner.weights import Weights
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -28,21 +28,16 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is damaged or cut off ({error}). Download it again.") from None
 
 
-def read_checkpoint(model: str | os.PathLike, weights: Weights) -> dict[str, Tensor]:
-    """Every tensor that `weights` needs, checked."""
+def read_checkpoint(model: str | os.PathLike) -> dict[str, Tensor]:
     folder = locate(model, ["config.json", "*.safetensors", INDEX])
-    files = {SINGLE}
-    if not (folder / SINGLE).exists() and (folder / INDEX).exists():
-        files = set(map(str, read_json(folder / INDEX).get("weight_map", {}).values()))
-    for file in files:
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return read_tensors(folder / SINGLE)
+    weight_map = read_json(folder / INDEX).get("weight_map", {})
+    tensors = {}
+    for file in sorted({str(file) for file in weight_map.values()}):
         if Path(file).name != file:
             raise ValueError(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
-    shards = [read_tensors(folder / file) for file in sorted(files)]
-    tensors = weights.check(item for shard in shards for item in shard.items())
-    if missing := sorted(weights.by_name.keys() - tensors.keys()):
-        raise ValueError(
-            f"{folder} lacks {len(missing)} tensor(s), {missing[0]!r} for one. Download it again."
-        )
+        tensors |= read_tensors(folder / file)
     return tensors
 
 

@@ -20,15 +20,21 @@ def locate(name: str | os.PathLike, patterns: Sequence[str]) -> Path:
     class LateBar(utils.tqdm):  # a cached model shows no progress bar
         __init__ = partialmethod(utils.tqdm.__init__, delay=1)  # type: ignore
 
-    try:  # Offline, this falls back on its cache. Mistral's "consolidated" files are a second copy.
-        wanted = {"allow_patterns": list(patterns), "ignore_patterns": "consolidated*"}
-        return Path(snapshot_download(str(name), tqdm_class=LateBar, **wanted))  # type: ignore
+    try:  # Offline, this falls back on its cache.
+        folder = snapshot_download(
+            str(name),
+            allow_patterns=list(patterns),
+            ignore_patterns="consolidated*",  # Mistral's second copy of its weights
+            tqdm_class=LateBar,
+        )
     except Exception as error:  # the hub's errors share no base class
+        first_line = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
             f"{str(name)!r} is not a folder, and the Hugging Face hub did not supply it. Check the "
             "name and the network; for a gated model, accept its terms and run `hf auth login`. "
-            f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
+            f"({type(error).__name__}: {first_line})"
         ) from error
+    return Path(folder)
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from nanoserve.loading.hub import read_json
 from nanoserve.options.checks import check
 
+CONFIG_FILES = "config.json", "generation_config.json"
 # What transformers assumes where config.json is silent.
 COMMON = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000.0}
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -34,7 +35,9 @@ class ModelConfig:
     head_dim: int
     norm_eps: float
     rope: dict[str, float]  # rope_theta, and what ROPE_TYPES lists for the model's scaling
-    biased: tuple[str, ...]  # the projections that have a bias
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
     max_length: int  # within a sliding window, attention is the ordinary kind
@@ -48,36 +51,49 @@ def read_model_config(folder: Path) -> ModelConfig:
     family = check(f"model_type in {path}", given.get("model_type"), str, tuple(FAMILIES))
     raw: dict[str, Any] = COMMON | FAMILIES[family] | given
     check(f"hidden_act in {path}", raw["hidden_act"], str, ("silu", "swish"))
-    for key in filter(raw.get, UNSUPPORTED):
-        raise ValueError(f"{path} sets {key}. Use a dense model that is not quantised.")
+    for key in UNSUPPORTED:
+        if raw.get(key):
+            raise ValueError(f"{path} sets {key}. Use a dense model that is not quantised.")
 
     def size(key: str, default: int | None = None) -> int:
         return check(f"{key} in {path}", raw.get(key) or default, int, (1, 2**31 - 1))
 
-    max_length, heads = size("max_position_embeddings"), size("num_attention_heads")
+    num_heads = size("num_attention_heads")
+    max_length = size("max_position_embeddings")
     if raw.get("sliding_window") and (family == "mistral" or raw.get("use_sliding_window")):
         max_length = min(max_length, size("sliding_window"))
-    biased = "qkv" if family == "qwen2" else "qkvo" if raw.get("attention_bias") else ""
+    attention_bias = bool(raw.get("attention_bias"))
     generation = read_json(folder / "generation_config.json", required=False)
-    listed = [source.get("eos_token_id") for source in (raw, generation)]
-    eos = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None]
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=size("hidden_size"),
         intermediate_size=size("intermediate_size"),
         num_layers=size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", size("hidden_size") // heads),
+        num_heads=num_heads,
+        num_kv_heads=size("num_key_value_heads", default=num_heads),
+        head_dim=size("head_dim", default=size("hidden_size") // num_heads),
         norm_eps=check(f"rms_norm_eps in {path}", raw["rms_norm_eps"], float, (0, 1)),
         rope=_read_rope(raw, path),
-        biased=(*biased, "gate", "up", "down") if raw.get("mlp_bias") else tuple(biased),
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias and family != "qwen2",
+        mlp_bias=bool(raw.get("mlp_bias")),
         qk_norm=family == "qwen3",
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         max_length=max_length,
-        eos_token_ids=tuple(i for i in dict.fromkeys(eos) if i in range(size("vocab_size"))),
+        eos_token_ids=_read_eos_token_ids([raw, generation], size("vocab_size")),
         dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
     )
+
+
+def _read_eos_token_ids(configs: list[dict[str, Any]], vocab_size: int) -> tuple[int, ...]:
+    """Each config may give none, one or a list."""
+    found = []
+    for config in configs:
+        given = config.get("eos_token_id")
+        for token in given if isinstance(given, list) else [given]:
+            if token is not None and token in range(vocab_size) and token not in found:
+                found.append(token)
+    return tuple(found)
 
 
 def _read_rope(raw: dict[str, Any], path: Path) -> dict[str, float]:

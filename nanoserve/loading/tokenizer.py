@@ -21,51 +21,70 @@ TOKENIZER_FILES = "tokenizer.json", *TEMPLATE_FILES, *SETTINGS_FILES
 REFUSED = "chat_template|continue_final_message|padding|truncation|max_length|tokenizer_kwargs"
 
 
+def read_tokenizer(folder: Path) -> "Tokenizer | None":
+    """A model without one still takes and gives token ids."""
+    return Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self._folder, path = folder, folder / "tokenizer.json"
+        self._folder = folder
+        path = folder / "tokenizer.json"
         try:
             self.backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises nothing more precise
             raise ValueError(f"{path} cannot be read ({error}). Download it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
-        files = (read_json(folder / name, required=False) for name in SETTINGS_FILES)
-        self._settings = {k: v for file in files for k, v in file.items() if v is not None}
-        self._special = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in self._settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+        self._settings = _read_settings(folder)
+        self._special = _special_tokens(self._settings)
         self.eos_token: str | None = self._special.get("eos_token")
         self.eos_token_id = self.backend.token_to_id(self.eos_token) if self.eos_token else None
-        words = ([i] for i in range(self.backend.get_vocab_size()) if self.decode([i]).isalnum())
-        self._anchor = next(words, [])
+        self._anchor = self._any_word()
         self._anchor_length = len(self.decode(self._anchor))
 
+    def _any_word(self) -> list[int]:
+        for token in range(self.backend.get_vocab_size()):
+            if self.decode([token]).isalnum():
+                return [token]
+        return []
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.backend.encode(check("text", text, str), None, False, add_special_tokens).ids
+        check("text", text, str)
+        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self.backend.decode(token_ids, skip_special_tokens)
 
     def decode_continuation(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
-        """Decode tokens that follow others. SentencePiece would drop a text's first space."""
-        return self.decode(self._anchor + token_ids, skip_special_tokens)[self._anchor_length :]
+        """Decode tokens that follow others.
+
+        SentencePiece drops a text's first space. So put a word in front, and cut it off again.
+        """
+        text = self.decode(self._anchor + token_ids, skip_special_tokens)
+        return text[self._anchor_length :]
 
     def apply_chat_template(
-        self, conversation: Sequence[Mapping[str, Any]], *, tokenize: bool = True,
-        add_generation_prompt: bool = False, **variables: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> Any:
         """The conversation as token ids, or as text. Further arguments go to the template."""
         if not check("messages", conversation, list):
             raise ValueError('messages is empty. Give one like {"role": "user", "content": "Hi"}.')
         for message in conversation:
-            check("a message's role", check("a message", message, dict).get("role"), str)
+            check("a message", message, dict)
+            check("a message's role", message.get("role"), str)
             if "tool_calls" not in message:
                 check("a message's content", message.get("content"), str)
-        for name in filter(re.compile(f"{REFUSED}|return_.*").fullmatch, variables):
-            raise TypeError(f"{name} is not supported. Edit the text from tokenize=False instead.")
+        for name in variables:
+            if re.fullmatch(f"{REFUSED}|return_.*", name):
+                raise TypeError(
+                    f"{name} is not supported. Edit the text of tokenize=False instead."
+                )
         check("add_generation_prompt", add_generation_prompt, bool)
         given = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
         try:
@@ -93,6 +112,24 @@ class Tokenizer:
         jinja.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         jinja.globals["raise_exception"] = _raise
         return jinja.from_string(source)
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    settings = {}
+    for name in SETTINGS_FILES:  # a later file overrides an earlier one
+        for key, value in read_json(folder / name, required=False).items():
+            if value is not None:
+                settings[key] = value
+    return settings
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """bos_token and its like. Each is saved as its text, or as an object that has the text."""
+    special = {}
+    for name, value in settings.items():
+        if name.endswith("_token") and isinstance(value, str | dict):
+            special[name] = value["content"] if isinstance(value, dict) else value
+    return special
 
 
 def _raise(message: str) -> NoReturn:

@@ -3,26 +3,36 @@
 import dataclasses
 import difflib
 import numbers
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from reprlib import repr as show  # cuts long values short
 from typing import Any, get_args
 
-KINDS: dict[type, type] = {int: numbers.Integral, float: numbers.Real}
+NUMBERS: dict[type, type] = {int: numbers.Integral, float: numbers.Real}  # NumPy's count too
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check(name: str, value: Any, kind: type, limits: tuple | None = None) -> Any:
     """Return `value` as a `kind`. `limits` are a number's (lowest, highest) or a text's choices."""
-    fits = isinstance(value, KINDS.get(kind, kind)) and isinstance(value, bool) == (kind is bool)
-    if not fits:
+    if not _is_a(value, kind):
         raise TypeError(f"{name} must be of type {kind.__name__}, not {show(value)}.")
-    if kind is str and limits and value not in limits:
-        raise ValueError(f"{name} must be one of {', '.join(limits)}, not {show(value)}.")
-    if kind is str and not value.isascii() and value.encode(errors="replace").decode() != value:
-        raise ValueError(f"{name} is not valid Unicode. Remove its lone surrogate: {show(value)}")
-    if kind is not str and limits and not limits[0] <= value <= limits[1]:  # NaN fails too
+    if kind is str:
+        if limits and value not in limits:
+            raise ValueError(f"{name} must be one of {', '.join(limits)}, not {show(value)}.")
+        if not value.isascii() and SURROGATE.search(value):
+            raise ValueError(
+                f"{name} is not valid Unicode. Remove its lone surrogate: {show(value)}"
+            )
+    elif limits and not limits[0] <= value <= limits[1]:  # NaN fails too
         raise ValueError(f"{name} must be from {limits[0]} to {limits[1]}, not {show(value)}.")
-    return kind(value) if kind in (int, float) else value
+    return kind(value) if kind in NUMBERS else value
+
+
+def _is_a(value: Any, kind: type) -> bool:
+    if isinstance(value, bool):  # which Python would also take for a number
+        return kind is bool
+    return isinstance(value, NUMBERS.get(kind, kind))
 
 
 def check_list(name: str, values: Any, kind: type, most: int, limits: tuple | None = None) -> list:
@@ -58,7 +68,8 @@ def option(default: Any, help: str, *limits: Any) -> Any:
 
 def kind_of(field: dataclasses.Field) -> Any:
     """`int` for a field annotated `int` or `int | None`."""
-    return (get_args(field.type) or (field.type,))[0]
+    alternatives = get_args(field.type)
+    return alternatives[0] if alternatives else field.type
 
 
 class Options:
@@ -73,6 +84,7 @@ class Options:
     def __post_init__(self: Any) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.metadata and not (value is None and isinstance(None, field.type)):  # type: ignore
+            may_be_none = type(None) in get_args(field.type)
+            if field.metadata and not (value is None and may_be_none):
                 value = check(field.name, value, kind_of(field), field.metadata["limits"])
                 setattr(self, field.name, value)

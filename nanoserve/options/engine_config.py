@@ -1,14 +1,10 @@
-"""The engine's options, and how each "auto" is settled on this machine."""
+"""The engine's options. loading/machine.py settles each "auto" among them."""
 
 import logging
 import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.checks import Options, check, option
 from nanoserve.options.sampling_params import BIG, SEEDS
 
@@ -63,7 +59,8 @@ class EngineConfig(Options):
         if not isinstance(self.model, os.PathLike):
             check("model", self.model, str)
         dtype = str(self.dtype).removeprefix("torch.")
-        self.dtype, self.device = DTYPE_ALIASES.get(dtype, dtype), str(self.device)
+        self.dtype = DTYPE_ALIASES.get(dtype, dtype)
+        self.device = str(self.device)
         super().__post_init__()
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             given = check("speculative_config", self.speculative_config, dict)
@@ -77,64 +74,7 @@ class EngineConfig(Options):
 
     @property
     def token_budget(self) -> int:
-        # A CPU's products reach full speed at a few hundred rows; more only delays the decodes.
+        # A CPU's products reach full speed at a few hundred tokens; more only delays the decodes.
         # The reference's scores grow with the budget, so it gets the small one on a GPU too.
         small = self.device == "cpu" or self.backend == "torch"
         return self.max_num_batched_tokens or (512 if small else 8192)
-
-    def resolve(self, model: ModelConfig) -> "EngineConfig":
-        """A copy with no "auto" left, checked against the model and the machine."""
-        device = _resolve_device(self.device, self.tensor_parallel_size)
-        has_bf16 = device != "cpu" and torch.cuda.get_device_capability(device)[0] >= 8
-        half = "bfloat16" if has_bf16 and model.dtype != "float16" else "float16"
-        dtype = self.dtype.replace("auto", "float32" if device == "cpu" else half)
-        backend = _resolve_backend(self.backend, device, dtype)
-        if dtype == "bfloat16" and backend == "triton" and not has_bf16:
-            raise ValueError(f"Triton has no bfloat16 on {device}. Use dtype='float16' or 'auto'.")
-        if self.max_model_len is not None:
-            name = "max_model_len, given the model's context and sliding window,"
-            check(name, self.max_model_len, int, (2, model.max_length))
-        _check_ranks(self.tensor_parallel_size, model)
-        return replace(self, device=device, backend=backend, dtype=dtype)
-
-
-def _resolve_device(device: str, num_ranks: int) -> str:
-    count = torch.cuda.device_count()
-    device = ("cuda" if count else "cpu") if device == "auto" else device
-    if device == "cpu":
-        return device
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
-        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}.")
-    first = int(match[1] or 0)
-    needed = first + min(num_ranks, int(os.environ.get("LOCAL_WORLD_SIZE", num_ranks)))
-    if needed > count:
-        raise ValueError(
-            f"device={device!r} on {num_ranks} rank(s) needs {needed} CUDA device(s), and PyTorch "
-            f"sees {count}. Use device='cpu', or check the driver and that torch is a CUDA build."
-        )
-    return f"cuda:{first}"
-
-
-def _resolve_backend(backend: str, device: str, dtype: str) -> str:
-    numba_can = device == "cpu" and dtype == "float32"
-    if backend == "numba" and not numba_can:
-        raise ValueError(
-            f"backend='numba' computes in float32 on a CPU, not in {dtype} on {device}. "
-            "Use backend='auto', or device='cpu' with dtype='float32'."
-        )
-    if backend != "auto":
-        return backend
-    if device != "cpu":
-        return "triton"
-    return "numba" if numba_can else "torch"
-
-
-def _check_ranks(num_ranks: int, model: ModelConfig) -> None:
-    heads, kv_heads = model.num_heads, model.num_kv_heads
-    divisors = [n for n in range(1, heads + 1) if heads % n == 0]
-    sizes = [n for n in divisors if kv_heads % n == 0 or n % kv_heads == 0]
-    if num_ranks not in sizes:
-        raise ValueError(
-            f"tensor_parallel_size={num_ranks} does not divide the model's {heads} heads and "
-            f"{kv_heads} KV heads. Use one of {sizes}."
-        )

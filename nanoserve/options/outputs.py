@@ -1,27 +1,6 @@
-"""The plain data that goes into the engine with a request, and that comes back out."""
+"""The plain data that comes out of the engine."""
 
-import os
-from dataclasses import dataclass, field
-
-import numpy as np
-
-
-@dataclass(frozen=True)
-class LoRARequest:
-    """A PEFT adapter. Name and id are labels for you: the engine knows adapters by content."""
-
-    lora_name: str
-    lora_int_id: int
-    lora_path: str | os.PathLike  # a folder or a hub name
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """A LoRARequest's files, read and checked."""
-
-    digest: bytes
-    # The base weight's name -> A [rank, in_features] and B [out_features, rank], B times the scale
-    matrices: dict[str, tuple[np.ndarray, np.ndarray]] = field(compare=False, repr=False)
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from nanoserve.options.checks import Options, check, check_list, option
 
 MAX_LOGPROBS = 20
 MAX_TOKEN_LIST = 1024  # entries in logit_bias, and in stop_token_ids
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
 BIG = 2**31 - 1
 SEEDS = -(2**63), 2**64 - 1
 
@@ -21,7 +22,7 @@ class StructuredOutputsParams(Options):
     choice: list[str] | None = None
 
     def __post_init__(self) -> None:
-        if [self.regex, self.json, self.choice].count(None) != 2:
+        if len(self.given()) != 1:
             raise ValueError("StructuredOutputsParams takes exactly one of regex, json and choice.")
         if self.regex is not None:
             check("regex", self.regex, str)
@@ -29,6 +30,11 @@ class StructuredOutputsParams(Options):
             check("json, unless it is a dict,", self.json, str)
         if self.choice is not None and not check_list("choice", self.choice, str, 10_000):
             raise ValueError("choice is empty. Give at least one text.")
+
+    def given(self) -> dict[str, Any]:
+        """The fields that are set, by name."""
+        fields = {"regex": self.regex, "json": self.json, "choice": self.choice}
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -74,3 +80,11 @@ class SamplingParams(Options):
             check("structured_outputs", self.structured_outputs, StructuredOutputsParams)
             if self.min_tokens or self.ignore_eos:
                 raise ValueError("A grammar ends its own reply. Drop min_tokens and ignore_eos.")
+
+    @property
+    def has_penalties(self) -> bool:
+        return (
+            self.repetition_penalty != 1
+            or self.presence_penalty != 0
+            or self.frequency_penalty != 0
+        )

@@ -1,4 +1,4 @@
-"""The model's weights: how they are sharded, fused, packed and put away, and the linear layer.
+"""One weight and its storage, and the linear layer.
 
 The decoder sees none of this. It calls a Linear, whose storage may be this rank's shard of three
 fused projections, packed for the CPU, or asleep in host memory.
@@ -11,44 +11,57 @@ from torch import Tensor
 
 from nanoserve.kernels.backend import Array, Backend
 
+EVERYTHING = slice(None)
+
 
 class Piece(NamedTuple):
-    """A tensor of the checkpoint, and the part of it that this rank keeps."""
+    """A tensor of the checkpoint, and the shard of it that this rank keeps."""
 
-    shape: tuple[int, ...]
-    rows: slice = slice(None)
-    columns: slice = slice(None)
+    shape: tuple[int, ...]  # (out_features, in_features), or (out_features,) for a vector
+    outputs: slice = EVERYTHING
+    inputs: slice = EVERYTHING
 
-    def cut(self, tensor: Tensor) -> Tensor:
-        return tensor[(self.rows, self.columns)[: len(self.shape)]]
+    def shard_of(self, tensor: Tensor) -> Tensor:
+        if tensor.dim() == 1:
+            return tensor[self.outputs]
+        return tensor[self.outputs, self.inputs]
 
 
 class Weight:
-    """One tensor on the device: one or more pieces of the checkpoint, stacked row after row."""
+    """One tensor on the device: the shards of one or more pieces, stacked along their outputs."""
 
     def __init__(self, pieces: dict[str, Piece], dtype: torch.dtype, kernels: Backend) -> None:
         self.pieces = pieces
         self.kernels = kernels
-        self.spans: dict[str, slice] = {}  # each piece's rows in `data`
-        end = 0
+        self.missing = set(pieces)  # those that are yet to be loaded
+        self.spans: dict[str, slice] = {}  # where each piece lies in `data`
+        out_features = 0
         for name, piece in pieces.items():
-            height, *width = piece.cut(torch.empty(piece.shape, device="meta")).shape
-            self.spans[name], end = slice(end, end + height), end + height
-        # On the meta device a tensor has a shape and no memory.
-        self._hold(torch.empty(end, *width, dtype=dtype, device="meta"))
-        self.missing = set(pieces)
+            # On the meta device a tensor has a shape and no memory.
+            shard = piece.shard_of(torch.empty(piece.shape, device="meta"))
+            self.spans[name] = slice(out_features, out_features + len(shard))
+            out_features += len(shard)
+        self._hold(torch.empty(out_features, *shard.shape[1:], dtype=dtype, device="meta"))
 
     def load(self, name: str, tensor: Tensor) -> None:
         """Copy one piece in. On a GPU that is in place, so captured graphs stay valid."""
         if self.data.is_meta:
             self._allocate("cpu")
-        self.data[self.spans[name]] = self.pieces[name].cut(tensor.detach())
+        self.data[self.spans[name]] = self.pieces[name].shard_of(tensor.detach())
         self.missing.discard(name)
 
     def move(self, device: torch.device) -> None:
         if self.data.is_meta:
             self._allocate(device)
         self._hold(self.data.to(device))
+
+    def release(self) -> None:
+        self.missing = set(self.pieces)
+        self._allocate("meta")
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
 
     def _allocate(self, device: torch.device | str) -> None:
         self._hold(torch.empty(self.data.shape, dtype=self.data.dtype, device=device))
@@ -58,14 +71,6 @@ class Weight:
         self.array: Any = None  # the same memory, as the back end's type
         if not data.is_meta:
             self.array = self.kernels.from_tensor(data)
-
-    def release(self) -> None:
-        self.missing = set(self.pieces)
-        self._allocate("meta")
-
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes
 
 
 class Linear(Weight):
@@ -83,16 +88,15 @@ class Linear(Weight):
         self.bias = bias
         self.all_reduce = all_reduce
         self.packed: Any = None  # the back end's own form of the weight, which then replaces `data`
-        self.lora: tuple[Any, Any] | None = None  # see lora.py
+        self.lora: tuple[Any, Any] | None = None  # A and B of every adapter: see lora.py
 
     def __call__(self, x: Array, lora_slots: Array | None = None) -> Array:
-        kernels = self.kernels
-        y = kernels.linear(x, self.matrix)
+        y = self.kernels.linear(x, self.matrix)
         if lora_slots is not None and self.lora is not None:
             a, b = self.lora
-            kernels.add_lora(y, x, a, b, lora_slots)
+            self.kernels.add_lora(y, x, a, b, lora_slots)
         if self.all_reduce:
-            torch.distributed.all_reduce(kernels.to_tensor(y))
+            torch.distributed.all_reduce(self.kernels.to_tensor(y))
         if self.bias is not None:
             y += self.bias.array
         return y
@@ -100,6 +104,12 @@ class Linear(Weight):
     @property
     def matrix(self) -> Any:
         return self.data if self.packed is None else self.packed
+
+    def unpacked(self) -> Tensor:
+        if self.packed is None:
+            return self.data
+        every_output = torch.arange(len(self.data), device="cpu")
+        return self.kernels.to_tensor(self.kernels.embed(every_output, self.packed))
 
     def load(self, name: str, tensor: Tensor) -> None:
         if self.packed is not None:  # a packed weight cannot be changed in part
@@ -111,7 +121,7 @@ class Linear(Weight):
                 self._allocate("meta")
 
     def move(self, device: torch.device) -> None:
-        if self.packed is None:
+        if self.packed is None:  # only a CPU packs, so a packed weight has nowhere to go
             super().move(device)
 
     def release(self) -> None:

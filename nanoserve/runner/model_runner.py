@@ -1,6 +1,6 @@
 """Runs a ForwardBatch. Holds all that lives on the device: weights, KV cache and graphs."""
 
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
@@ -9,54 +9,137 @@ from nanoserve.kernels.backend import load_backend
 from nanoserve.loading.checkpoint import dummy_tensor, read_checkpoint
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig
-from nanoserve.runner import sampler
-from nanoserve.runner.cuda_graphs import DecodeGraphs
-from nanoserve.runner.decoder import Decoder
+from nanoserve.options.lora_request import Adapter
+from nanoserve.runner import cuda_graphs, sampler
+from nanoserve.runner.decoder import Decoder, KVCache
 from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.runner.lora import allocate_lora_slots, fill_lora_slot
 from nanoserve.runner.weights import Weights
 
 
 class ModelRunner:
-    def __init__(self, config: EngineConfig, model: ModelConfig, rank: int) -> None:
-        self.config, self.device = config, torch.device(config.device)
+    def __init__(self, config: EngineConfig, model_config: ModelConfig, tp_rank: int) -> None:
+        tp_size = config.tensor_parallel_size
+        self.config = config
+        self.device = torch.device(config.device)
         self.dtype = getattr(torch, config.dtype)
         self.kernels = load_backend(config.backend, self.device)
-        self.weights = Weights(
-            model, self.dtype, self.device, self.kernels, rank, config.tensor_parallel_size
-        )
-        self.decoder = Decoder(model, self.weights, self.kernels)
-        self.cache: list[tuple[Any, Any]] = []  # each layer's keys and values
-        self.graphs: DecodeGraphs | None = None
-        kv_heads = self.weights.shard(model.num_kv_heads, 1)
-        self.block_shape = config.block_size, kv_heads.stop - kv_heads.start, model.head_dim
-        per_layer = 2 * torch.Size(self.block_shape).numel() * self.dtype.itemsize  # K and V
-        self.block_bytes = model.num_layers * per_layer
+        self.weights = Weights(model_config, self.dtype, self.kernels, tp_rank, tp_size)
+        self.decoder = Decoder(model_config, self.weights, self.kernels, self.device)
+        self.cache: KVCache = []
+        self.graphs: cuda_graphs.DecodeGraphs | None = None
 
-    def load_weights(self, tensors: dict[str, Tensor] | None = None) -> None:
-        """Load tensors that `Weights.check` has passed, or else the checkpoint."""
-        weights = self.weights
-        if tensors:
-            weights.load(tensors.items())
-        elif tensors is None and self.config.load_format == "dummy":
-            weights.load((n, dummy_tensor(n, weights.shape(n))) for n in weights.by_name)
-        elif tensors is None:
-            weights.load(read_checkpoint(self.config.model, weights).items())
+        num_kv_heads = max(1, model_config.num_kv_heads // tp_size)  # on this rank
+        self.block_shape = config.block_size, num_kv_heads, model_config.head_dim
+        bytes_of_keys = math.prod(self.block_shape) * self.dtype.itemsize  # in one layer
+        self.block_bytes = model_config.num_layers * 2 * bytes_of_keys
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        shape = len(self.decoder.layers), num_blocks, *self.block_shape
-        like = torch.empty(0, dtype=self.dtype, device=self.device)
-        self.cache = list(zip(*self.kernels.new_cache(shape, like)))
+    # A step.
 
     def run(self, batch: ForwardBatch) -> sampler.Sampled:
-        graphs = self.graphs
-        forward = graphs.replay if graphs is not None and graphs.fits(batch) else self.forward
-        return self.sample(forward(batch)[batch.logits_indices], batch)
+        if self.graphs is not None and self.graphs.fits(batch):
+            hidden = self.graphs.replay(batch)[batch.logits_indices]
+        else:
+            hidden = self.forward(batch)[batch.logits_indices]
+        return self.sample(hidden, batch)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         return self.decoder.forward(batch, self.cache)
 
     def sample(self, hidden: Tensor, batch: ForwardBatch) -> sampler.Sampled:
-        """`hidden` is [logits rows, hidden_size]."""
-        if not len(hidden):  # the step held only early chunks of prompts
-            return sampler.Sampled([], {})
+        """`hidden` is [num_logits_rows, hidden_size]."""
+        if len(hidden) == 0:  # the step held only early chunks of prompts
+            return sampler.Sampled(token_ids=[], logprobs={})
         return sampler.sample(self.decoder.compute_logits(hidden), batch, self.kernels)
+
+    # The weights.
+
+    def place_weights(self) -> None:
+        """Give the weights and the LoRA slots their memory on the device."""
+        for weight in self.weights.all:
+            weight.move(self.device)
+        if self.config.enable_lora:
+            for linear in self.weights.projections:
+                allocate_lora_slots(linear, self.config)
+
+    def offload_weights(self) -> None:
+        """Move the weights to host memory."""
+        for weight in self.weights.all:
+            if not weight.data.is_meta:
+                weight.move(torch.device("cpu"))
+
+    def drop_weights(self) -> None:
+        for weight in self.weights.all:
+            weight.release()
+
+    def load_checkpoint(self) -> None:
+        weights = self.weights
+        if self.config.load_format == "dummy":
+            weights.load(
+                (name, dummy_tensor(name, weights.shape(name))) for name in weights.by_name
+            )
+            return
+        tensors = weights.check(read_checkpoint(self.config.model))
+        missing = sorted(weights.by_name.keys() - tensors.keys())
+        if missing:
+            raise ValueError(
+                f"{self.config.model} lacks {len(missing)} tensor(s), {missing[0]!r} for one. "
+                "Download it again."
+            )
+        weights.load(tensors.items())
+
+    def check_weights(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.weights.check(tensors)
+
+    def load_weights(self, tensors: dict[str, Tensor]) -> None:
+        """Load what `check_weights` has returned."""
+        if tensors:
+            self.weights.load(tensors.items())
+
+    def missing_weights(self) -> list[str]:
+        return self.weights.missing()
+
+    def weight_bytes(self) -> int:
+        total = sum(weight.nbytes for weight in self.weights.all)
+        for linear in self.weights.projections:
+            total += sum(stack.nbytes for stack in linear.lora or ())
+        return total
+
+    # LoRA adapters.
+
+    def projection_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The weights that an adapter may change, by name, with their shapes before sharding."""
+        projections = self.weights.projections
+        return {name: piece.shape for p in projections for name, piece in p.pieces.items()}
+
+    def load_adapter(self, lora_slot: int, adapter: Adapter) -> None:
+        for linear in self.weights.projections:
+            fill_lora_slot(linear, lora_slot, adapter)
+
+    def drop_adapters(self) -> None:
+        for linear in self.weights.projections:
+            linear.lora = None
+
+    # The KV cache, and the graphs, which hold its addresses.
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self.drop_cache()
+        shape = len(self.decoder.layers), num_blocks, *self.block_shape
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        keys, values = self.kernels.new_cache(shape, like)
+        self.cache = list(zip(keys, values))
+
+    def drop_cache(self) -> None:
+        self.graphs = None
+        self.cache = []
+
+    def can_use_graphs(self) -> bool:
+        if self.config.enforce_eager or not cuda_graphs.can_capture(self.device):
+            return False
+        # The reference reads lengths on the host, which a graph cannot do. And NCCL cannot shut
+        # down while a graph holds its all-reduces, so a dead rank would leave the others hanging.
+        return self.config.backend == "triton" and self.config.tensor_parallel_size == 1
+
+    def capture_graphs(self, largest: ForwardBatch) -> None:
+        self.graphs = None  # frees the memory of any old ones first
+        self.graphs = cuda_graphs.DecodeGraphs(self.forward, largest)

@@ -1,62 +1,96 @@
 """From logits to tokens: masks, bias and penalties, then the sampling kernel, then logprobs.
 
-Everything here is sized [logits rows, vocab_size], which is why warm-up has to include it.
+Everything here is sized [num_logits_rows, vocab_size], which is why warm-up has to include it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
 from nanoserve.options.sampling_params import MAX_LOGPROBS
-from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.runner.forward_batch import ForwardBatch, GrammarMasks, Penalties
 
-# The sampled token's rank; then ids and their logprobs, the sampled token's before the top ones.
-RowLogprobs = tuple[int, list[int], list[float]]
+PENALISED_AT_ONCE = 64  # logits rows; this bounds the temporaries that grow with the history
+
+
+class TokenLogprobs(NamedTuple):
+    vocab_rank: int  # the sampled token's: 1 if it was the likeliest
+    token_ids: list[int]  # the sampled token, and then the likeliest ones
+    values: list[float]
 
 
 class Sampled(NamedTuple):
     """What a step sends back to the host."""
 
     token_ids: list[int]  # one for each logits row
-    logprobs: dict[int, RowLogprobs]  # for the rows that asked
+    logprobs: dict[int, TokenLogprobs]  # for the logits rows that asked
 
 
 def sample(logits: Tensor, batch: ForwardBatch, kernels: Backend) -> Sampled:
-    """Choose a token for each row of `logits`, [num_rows, vocab_size] in fp32, which is changed."""
-    wanted = batch.logprob_rows
-    raw = None if wanted is None else logits[wanted].log_softmax(dim=1)
-    if batch.masks is not None:
-        bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        banned = (batch.masks[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
-        logits[batch.mask_rows] = logits[batch.mask_rows].masked_fill_(banned, -torch.inf)
-    if batch.bias_indices is not None and batch.biases is not None:
-        logits.view(-1).index_add_(0, batch.bias_indices, batch.biases)
-    if batch.penalty_rows is not None:
-        per_row: Any = batch.penalty_rows, batch.penalties, batch.history, batch.output_spans
-        for part in zip(*(t.split(64) for t in per_row)):  # bounds the [rows, longest] temporaries
-            _penalise(logits, *part)
-    filters = batch.temperature, batch.min_p, batch.top_k, batch.top_p
-    tokens = kernels.sample(logits, *filters, batch.noise_keys)  # [num_rows]
-    logprobs = {} if raw is None or wanted is None else _logprobs(raw, wanted, tokens[wanted, None])
+    """Choose a token for each row of `logits`, which is in fp32 and is changed."""
+    if batch.logprob_rows is not None:
+        raw_logprobs = logits[batch.logprob_rows].log_softmax(dim=1)  # before anything changes
+    if batch.grammar_masks is not None:
+        _apply_masks(logits, batch.grammar_masks)
+    if batch.logit_bias is not None:
+        logits.view(-1).index_add_(0, batch.logit_bias.indices, batch.logit_bias.values)
+    if batch.penalties is not None:
+        for start in range(0, len(batch.penalties.logits_rows), PENALISED_AT_ONCE):
+            _penalise(logits, batch.penalties, part=slice(start, start + PENALISED_AT_ONCE))
+
+    settings = batch.sampling
+    tokens = kernels.sample(
+        logits,
+        settings.temperature,
+        settings.min_p,
+        settings.top_k,
+        settings.top_p,
+        settings.noise_keys,
+    )
+
+    logprobs = {}
+    if batch.logprob_rows is not None:
+        described = top_logprobs(raw_logprobs, tokens[batch.logprob_rows])
+        logprobs = dict(zip(batch.logprob_rows.tolist(), described))
     return Sampled(tokens.tolist(), logprobs)  # here the host waits for the device
 
 
-def _penalise(logits: Tensor, rows: Tensor, sizes: Tensor, history: Tensor, spans: Tensor) -> None:
-    """Counts are made afresh from each row's history, since a draft's row has one of its own."""
-    repetition, presence, frequency = sizes.split(1, dim=1)
-    columns = torch.arange(history.shape[1], device=logits.device)
+def _apply_masks(logits: Tensor, masks: GrammarMasks) -> None:
+    bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    unpacked = (masks.bits[:, :, None] & bit_values).flatten(1)  # [num_masked, vocab_size or more]
+    banned = unpacked[:, : logits.shape[1]] == 0
+    logits[masks.logits_rows] = logits[masks.logits_rows].masked_fill_(banned, -torch.inf)
+
+
+def _penalise(logits: Tensor, penalties: Penalties, part: slice) -> None:
+    """Counts are made afresh from each logits row's history, since a draft has one of its own."""
+    logits_rows = penalties.logits_rows[part, None]  # [n, 1]
+    history = penalties.history[part]  # [n, longest], as is most of what follows
+    positions = torch.arange(history.shape[1], device=logits.device)
+    is_real = positions < penalties.history_lens[part, None]
+    is_generated = is_real & (positions >= penalties.prompt_lens[part, None])
     # The filler becomes the first token again. A token that repeats writes the same value again.
-    tokens = history.where(columns < spans[:, 1:], history[:, :1]).long()  # [rows, longest]
-    generated = ((columns >= spans[:, :1]) & (columns < spans[:, 1:])).float()
-    counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, tokens, generated)
-    counts, seen = counts.gather(1, tokens), logits[rows[:, None], tokens]  # [rows, longest]
-    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-    logits[rows[:, None], tokens] = seen - frequency * counts - presence * (counts > 0)
+    tokens = torch.where(is_real, history, history[:, :1]).long()
+
+    counts_by_token = logits.new_zeros(len(history), logits.shape[1])  # [n, vocab_size]
+    counts_by_token.scatter_add_(1, tokens, is_generated.float())
+    counts = counts_by_token.gather(1, tokens)
+
+    values = logits[logits_rows, tokens]
+    repetition = penalties.repetition[part, None]
+    values = torch.where(values > 0, values / repetition, values * repetition)
+    values -= penalties.frequency[part, None] * counts
+    values -= torch.where(counts > 0, penalties.presence[part, None], 0)
+    logits[logits_rows, tokens] = values
 
 
-def _logprobs(raw: Tensor, rows: Tensor, tokens: Tensor) -> dict[int, RowLogprobs]:
-    ranks = (raw > raw.gather(1, tokens)).sum(dim=1) + 1
-    ids = torch.cat([tokens, raw.topk(min(MAX_LOGPROBS, raw.shape[1])).indices], dim=1)
-    return dict(zip(rows.tolist(), zip(ranks.tolist(), ids.tolist(), raw.gather(1, ids).tolist())))
+def top_logprobs(logprobs: Tensor, tokens: Tensor) -> list[TokenLogprobs]:
+    """For each row of [n, vocab_size], describe its one of `tokens` and its likeliest tokens."""
+    own_logprobs = logprobs.gather(1, tokens[:, None])
+    vocab_ranks = (logprobs > own_logprobs).sum(dim=1) + 1
+    likeliest = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1])).indices
+    token_ids = torch.cat([tokens[:, None], likeliest], dim=1)
+    values = logprobs.gather(1, token_ids)
+    return list(map(TokenLogprobs, vocab_ranks.tolist(), token_ids.tolist(), values.tolist()))

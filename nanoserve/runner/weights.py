@@ -1,12 +1,12 @@
 """Every weight of the model, by checkpoint name: which shard this rank keeps, and loading it.
 
-With several ranks, a `fan_out` layer is split by its outputs, so each rank has whole heads or its
-own part of the MLP. The `fan_in` layer after it is split by its inputs to match, and one all-reduce
-adds up the ranks' results. Norms and embeddings are whole on every rank.
+With several ranks, a column-parallel layer is split by its outputs, so each rank has whole heads or
+its own part of the MLP. The row-parallel layer after it is split by its inputs to match, and one
+all-reduce adds up the ranks' results. Norms and embeddings are whole on every rank.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,68 +15,96 @@ from nanoserve.kernels.backend import Backend
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.linear import Linear, Piece, Weight
 
-EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-Width = tuple[int, int]  # how many units (heads, say), and the size of one
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
+PACKING_ERROR = 2**-25  # the most that a back end's `pack` may move a value
+
+
+class Width(NamedTuple):
+    """A layer's inputs or outputs, in units that ranks cannot split, such as heads."""
+
+    num_units: int
+    unit_size: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.num_units * self.unit_size
 
 
 class Weights:
     def __init__(
         self,
-        config: ModelConfig,
+        model_config: ModelConfig,
         dtype: torch.dtype,
-        device: torch.device,
         kernels: Backend,
-        rank: int,
-        ranks: int,
+        tp_rank: int,
+        tp_size: int,
     ) -> None:
+        self.model_config = model_config
+        self.dtype = dtype
         self.kernels = kernels
-        self.config, self.dtype, self.device = config, dtype, device
-        self.rank, self.num_ranks = rank, ranks
+        self.tp_rank = tp_rank
+        self.tp_size = tp_size
         self.all: list[Weight] = []
-        self.by_name: dict[str, Weight] = {}
+        self.by_name: dict[str, Weight] = {}  # a fused weight is here under each piece's name
         self.projections: list[Linear] = []  # those that LoRA can adapt
-        self._unseen: set[str] = set()  # the name that a tied table did not come under last time
+        self._other_tied_name: str | None = None  # the one that the table last came without
 
-    def vector(self, size: int, *names: str) -> Weight:
-        pieces = {f"{name}.weight": Piece((size,)) for name in names}
-        return self._add(Weight(pieces, self.dtype, self.kernels))
+    # The decoder declares its weights with these.
+
+    def vector(self, size: int, *modules: str) -> Weight:
+        pieces = {f"{module}.weight": Piece((size,)) for module in modules}
+        vector = Weight(pieces, self.dtype, self.kernels)
+        self._register(vector)
+        return vector
 
     def table(self, name: str) -> Linear:
         """An embedding, the output layer, or one table that is both."""
-        shape = self.config.vocab_size, self.config.hidden_size
-        return self._add(Linear({name: Piece(shape)}, self.dtype, self.kernels))
+        shape = self.model_config.vocab_size, self.model_config.hidden_size
+        table = Linear({name: Piece(shape)}, self.dtype, self.kernels)
+        self._register(table)
+        return table
 
-    def fan_out(self, parent: str, **widths: Width) -> Linear:
-        """Projections of the hidden state, fused into one matrix product."""
-        pieces = {
-            name: Piece((units * size, self.config.hidden_size), rows=self.shard(units, size))
-            for name, (units, size) in widths.items()
-        }
-        return self._projection(parent, pieces, all_reduce=False)
+    def column_parallel(self, outputs: dict[str, Width], has_bias: bool) -> Linear:
+        """Projections of the hidden state, by module name, fused into one matrix product."""
+        pieces = {}
+        for module, width in outputs.items():
+            shape = width.size, self.model_config.hidden_size
+            pieces[module] = Piece(shape, outputs=self.shard(width))
+        return self._projection(pieces, has_bias, all_reduce=False)
 
-    def fan_in(self, parent: str, name: str, width: Width) -> Linear:
-        piece = Piece((self.config.hidden_size, width[0] * width[1]), columns=self.shard(*width))
-        return self._projection(parent, {name: piece}, all_reduce=self.num_ranks > 1)
+    def row_parallel(self, module: str, inputs: Width, has_bias: bool) -> Linear:
+        """A projection back to the hidden state."""
+        piece = Piece((self.model_config.hidden_size, inputs.size), inputs=self.shard(inputs))
+        return self._projection({module: piece}, has_bias, all_reduce=self.tp_size > 1)
 
-    def shard(self, units: int, size: int) -> slice:
+    def shard(self, width: Width) -> slice:
         """This rank's share. With fewer units (KV heads) than ranks, neighbours copy one."""
-        start, stop = (units * rank // self.num_ranks for rank in (self.rank, self.rank + 1))
-        return slice(start * size, max(stop, start + 1) * size)
+        first = width.num_units * self.tp_rank // self.tp_size
+        end = width.num_units * (self.tp_rank + 1) // self.tp_size
+        end = max(end, first + 1)
+        return slice(first * width.unit_size, end * width.unit_size)
 
-    def _projection(self, parent: str, pieces: dict[str, Piece], all_reduce: bool) -> Linear:
+    def _projection(self, modules: dict[str, Piece], has_bias: bool, all_reduce: bool) -> Linear:
         bias = None
-        if pieces.keys() <= set(self.config.biased):
-            cut = {f"{parent}.{n}_proj.bias": Piece(p.shape[:1], p.rows) for n, p in pieces.items()}
-            bias = self._add(Weight(cut, self.dtype, self.kernels))
-        named = {f"{parent}.{name}_proj.weight": piece for name, piece in pieces.items()}
-        linear = Linear(named, self.dtype, self.kernels, bias, all_reduce)
+        if has_bias:
+            bias_pieces = {}
+            for module, piece in modules.items():
+                bias_pieces[f"{module}.bias"] = Piece(piece.shape[:1], outputs=piece.outputs)
+            bias = Weight(bias_pieces, self.dtype, self.kernels)
+            self._register(bias)
+        pieces = {f"{module}.weight": piece for module, piece in modules.items()}
+        linear = Linear(pieces, self.dtype, self.kernels, bias, all_reduce)
+        self._register(linear)
         self.projections.append(linear)
-        return self._add(linear)
+        return linear
 
-    def _add(self, weight: Any) -> Any:
+    def _register(self, weight: Weight) -> None:
         self.all.append(weight)
-        self.by_name |= dict.fromkeys(weight.pieces, weight)
-        return weight
+        for name in weight.pieces:
+            self.by_name[name] = weight
+
+    # Loading.
 
     def missing(self) -> list[str]:
         return sorted(name for weight in self.all for name in weight.missing)
@@ -84,43 +112,59 @@ class Weights:
     def shape(self, name: str) -> tuple[int, ...]:
         return self.by_name[name].pieces[name].shape
 
-    def check(self, given: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    def check(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         """The tensors to load, all checked before the first one changes the model."""
-        tensors = {n: t for n, t in dict(given).items() if not str(n).endswith(".inv_freq")}
-        for name, tensor in tensors.items():
+        tensors = {}
+        for name, tensor in given.items():
+            if str(name).endswith(".inv_freq"):  # old checkpoints store RoPE's table
+                continue
             if not isinstance(tensor, Tensor) or tensor.is_meta or not tensor.is_floating_point():
                 raise TypeError(f"Weight {name!r} must be a floating-point tensor with data.")
-        if self.config.tied_embeddings and (names := tensors.keys() & {EMBEDDING, LM_HEAD}):
-            self._tie(tensors, names)
+            tensors[name] = tensor
+        if self.model_config.tied_embeddings and (EMBEDDING in tensors or LM_HEAD in tensors):
+            tensors = self._merge_tied_names(tensors)
         for name, tensor in tensors.items():
             if name not in self.by_name:
                 raise ValueError(f"The model has no weight {name!r}. Names are like {EMBEDDING!r}.")
             if tensor.shape != self.shape(name):
-                shapes = f"{tuple(tensor.shape)}, but config.json implies {self.shape(name)}"
-                raise ValueError(f"Weight {name!r} has shape {shapes}. Is it another model's?")
+                raise ValueError(
+                    f"Weight {name!r} has shape {tuple(tensor.shape)}, but config.json implies "
+                    f"{self.shape(name)}. Is it another model's?"
+                )
         return tensors
 
-    def _tie(self, tensors: dict[str, Tensor], names: set[str]) -> None:
-        """A state dict has a tied table under both its names. Leave one, as EMBEDDING."""
-        head = tensors.pop(LM_HEAD) if LM_HEAD in names else tensors[EMBEDDING]
-        given = tensors.setdefault(EMBEDDING, head)
-        if given.data_ptr() != head.data_ptr() and not given.equal(head):
+    def _merge_tied_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict has a tied table under both its names. Keep it once, as EMBEDDING."""
+        if self._is_repeat_of_tied_table(tensors):
+            self._other_tied_name = None
+            return {}
+        if LM_HEAD not in tensors:
+            self._other_tied_name = LM_HEAD
+            return tensors
+        head = tensors.pop(LM_HEAD)
+        if EMBEDDING not in tensors:
+            self._other_tied_name = EMBEDDING
+            return tensors | {EMBEDDING: head}
+        embedding = tensors[EMBEDDING]
+        if embedding.data_ptr() != head.data_ptr() and not embedding.equal(head):
             raise ValueError(f"{LM_HEAD} differs from {EMBEDDING}: unset tie_word_embeddings.")
-        # If the second name comes alone, after the model is whole, it must not begin a new one.
-        is_echo = len(tensors) == 1 and names == self._unseen and not self.missing()
-        self._unseen = {EMBEDDING, LM_HEAD} - names
-        if is_echo and self._embedding_equals(given):
-            tensors.clear()
-            self._unseen = set()
+        self._other_tied_name = None
+        return tensors
 
-    def _embedding_equals(self, given: Tensor) -> bool:
+    def _is_repeat_of_tied_table(self, tensors: dict[str, Tensor]) -> bool:
+        """Whether these are only the table that we have just been given, under its other name.
+
+        If the model is whole by then, that must not be taken for the start of a new model.
+        """
+        if list(tensors) != [self._other_tied_name] or self.missing():
+            return False
+        (given,) = tensors.values()
         table = self.by_name[EMBEDDING]
         assert isinstance(table, Linear)
-        held = table.data
-        if table.packed is not None:
-            every_token = torch.arange(len(given), device=self.device)
-            held = self.kernels.to_tensor(self.kernels.embed(every_token, table.packed))
-        return held.allclose(given.to(held), rtol=0, atol=2**-25)  # packing may round that much
+        held = table.unpacked()
+        if held.shape != given.shape:
+            return False
+        return held.allclose(given.to(held), rtol=0, atol=PACKING_ERROR)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load checked tensors. Old and new never mix: all are missing until they have come."""

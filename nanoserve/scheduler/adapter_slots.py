@@ -7,20 +7,24 @@ from nanoserve.scheduler.schedule_batch import ScheduleBatch
 
 
 class AdapterSlots:
-    def __init__(self, num_slots: int) -> None:
-        # Each slot's adapter digest, the least recently used first.
-        self.holding: dict[int, bytes | None] = dict.fromkeys(range(num_slots))
+    def __init__(self, max_loras: int) -> None:
+        # The digest of the adapter in each LoRA slot, the least recently used first.
+        self.digests: dict[int, bytes | None] = dict.fromkeys(range(max_loras))
 
     def assign(self, request: Request, running: Iterable[Request], batch: ScheduleBatch) -> bool:
-        """Give the request its adapter's slot, or an idle one. False if all are in use."""
-        assert request.adapter is not None
-        digest, busy = request.adapter.digest, {other.lora_slot for other in running}
-        slots = [slot for slot, held in self.holding.items() if held == digest]
-        slots += [slot for slot in self.holding if slot not in busy]
-        if not slots:
+        """Give the request its adapter's LoRA slot, or an idle one. False if all are in use."""
+        adapter = request.adapter
+        assert adapter is not None
+        busy = {other.lora_slot for other in running}
+        loaded = [slot for slot, digest in self.digests.items() if digest == adapter.digest]
+        idle = [slot for slot in self.digests if slot not in busy]
+        if loaded:
+            request.lora_slot = loaded[0]
+        elif idle:
+            request.lora_slot = idle[0]
+            batch.new_adapters[request.lora_slot] = adapter
+        else:
             return False
-        request.lora_slot = slot = slots[0]
-        if self.holding.pop(slot) != digest:
-            batch.new_adapters[slot] = request.adapter
-        self.holding[slot] = digest
+        del self.digests[request.lora_slot]  # so that it goes to the end
+        self.digests[request.lora_slot] = adapter.digest
         return True

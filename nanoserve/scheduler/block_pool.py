@@ -16,7 +16,8 @@ from nanoserve.scheduler.request import Request
 
 class BlockPool:
     def __init__(self, num_blocks: int, block_size: int, enable_caching: bool) -> None:
-        self.num_blocks, self.block_size = num_blocks, block_size
+        self.num_blocks = num_blocks
+        self.block_size = block_size
         self.enable_caching = enable_caching
         self.users: dict[int, int] = {}
         self.cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
@@ -33,10 +34,12 @@ class BlockPool:
         if self.emptied:
             block = self.emptied.pop()
         elif self.num_touched < self.num_blocks:
-            block, self.num_touched = self.num_touched, self.num_touched + 1
+            block = self.num_touched
+            self.num_touched += 1
         else:
-            block, _ = self.cached.popitem(last=False)
-            del self.block_of[self.hash_of.pop(block)]
+            block, _ = self.cached.popitem(last=False)  # evicts it
+            digest = self.hash_of.pop(block)
+            del self.block_of[digest]
         self.users[block] = 1
         return block
 
@@ -49,7 +52,7 @@ class BlockPool:
         # Backwards, so that a prefix is evicted from its end, and what remains is still of use.
         for block in reversed(blocks):
             self.users[block] -= 1
-            if not self.users[block]:
+            if self.users[block] == 0:
                 del self.users[block]
                 if block in self.hash_of:
                     self.cached[block] = None
@@ -58,11 +61,14 @@ class BlockPool:
 
     def find_prefix(self, request: Request) -> list[int]:
         """Blocks that hold the request's start. Its last token is left out, to yield logits."""
-        blocks: list[int] = []
-        for index in range((len(request.token_ids) - 1) // self.block_size * self.enable_caching):
-            if (block := self.block_of.get(self._hash(request, index))) is None:
+        if not self.enable_caching:
+            return []
+        blocks = []
+        for index in range((len(request.token_ids) - 1) // self.block_size):
+            digest = self._hash(request, index)
+            if digest not in self.block_of:
                 break
-            blocks.append(block)
+            blocks.append(self.block_of[digest])
         return blocks
 
     def publish(self, request: Request, num_tokens: int) -> None:
@@ -72,18 +78,27 @@ class BlockPool:
         together share them. It is safe because each layer writes the whole batch's K and V before
         attending, preemption comes before admission, and a failed step resets the pool.
         """
-        while self.enable_caching and request.num_published < num_tokens // self.block_size:
+        if not self.enable_caching:
+            return
+        while request.num_published < num_tokens // self.block_size:
             digest = self._hash(request, request.num_published)
             if digest not in self.block_of:
-                block = self.block_of[digest] = request.block_ids[request.num_published]
+                block = request.block_ids[request.num_published]
+                self.block_of[digest] = block
                 self.hash_of[block] = digest
             request.num_published += 1
 
     def _hash(self, request: Request, index: int) -> bytes:
         """K and V depend on the adapter and on all earlier tokens, so hashes form a chain."""
-        hashes, size = request.block_hashes, self.block_size
+        hashes = request.block_hashes
         if index == len(hashes):
-            parent = hashes[-1] if hashes else request.adapter.digest if request.adapter else b""
-            tokens = array("i", request.token_ids[index * size : (index + 1) * size])
+            if hashes:
+                parent = hashes[-1]
+            elif request.adapter:
+                parent = request.adapter.digest
+            else:
+                parent = b""
+            start = index * self.block_size
+            tokens = array("i", request.token_ids[start : start + self.block_size])
             hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
         return hashes[index]

@@ -2,6 +2,7 @@
 
 import json
 from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 from nanoserve.loading.model_config import ModelConfig
@@ -15,7 +16,8 @@ class Matcher:
     """How far one reply has come through its grammar."""
 
     def __init__(self, start: Any, eos_token_ids: tuple[int, ...]) -> None:
-        self.start, self.eos_token_ids = start, eos_token_ids
+        self.start = start
+        self.eos_token_ids = eos_token_ids
         self.reset()
 
     def reset(self) -> None:
@@ -30,8 +32,9 @@ class Matcher:
         return self.state.get_error().partition("\n")[0]
 
     def allowed_start(self, drafts: list[int]) -> list[int]:
-        ends = [i for i, token in enumerate(drafts) if token in self.eos_token_ids]
-        return drafts[: min([*ends, self.state.validate_tokens(drafts)])]
+        """The drafts up to the first that the grammar forbids, or that ends the reply."""
+        allowed = drafts[: self.state.validate_tokens(drafts)]
+        return list(takewhile(lambda token: token not in self.eos_token_ids, allowed))
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """The tokens allowed next, as packed bits; and again after each draft."""
@@ -47,20 +50,21 @@ class Matcher:
 class GrammarCompiler:
     """Made on first use, since llguidance takes a while to index the vocabulary."""
 
-    def __init__(self, tokenizer_json: str, model: ModelConfig) -> None:
+    def __init__(self, tokenizer_json: str, model_config: ModelConfig) -> None:
         try:
             import llguidance
         except ImportError:
             raise ValueError("structured_outputs needs `pip install llguidance`.") from None
-        self.eos_token_ids = model.eos_token_ids
+        self.eos_token_ids = model_config.eos_token_ids
         if not self.eos_token_ids:
             raise ValueError("A grammar needs a way to end: give config.json an eos_token_id.")
-        vocabulary = llguidance.LLTokenizer(tokenizer_json, model.vocab_size, [*self.eos_token_ids])
+        vocabulary = llguidance.LLTokenizer(
+            tokenizer_json, model_config.vocab_size, list(self.eos_token_ids)
+        )
         self._compile = lru_cache(32)(partial(_compile, vocabulary))
 
     def matcher(self, params: StructuredOutputsParams) -> Matcher:
-        kind = next(k for k in ("regex", "json", "choice") if getattr(params, k) is not None)
-        source = getattr(params, kind)
+        ((kind, source),) = params.given().items()
         text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
         if len(text) > MAX_SIZE:
             raise ValueError(f"The {kind} has {len(text):,} characters. Keep to {MAX_SIZE:,}.")

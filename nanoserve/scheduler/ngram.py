@@ -1,4 +1,6 @@
-"""Drafts by n-gram lookup: if the last few tokens occurred before, guess that the same follows.
+"""Speculative decoding's guesses, or drafts, by n-gram lookup.
+
+If the last few tokens occurred before, guess that what followed them then will follow again.
 
 Each request has its own proposer. Anything with this `propose` can take its place, since a wrong
 draft costs time and never changes the answer.
@@ -21,8 +23,10 @@ class NgramProposer:
             for end in range(max(size, self.num_indexed), length):
                 self.ends[tuple(token_ids[end - size : end])] = end
         self.num_indexed = length
-        for size in self.sizes:
-            if start := self.ends.get(tuple(token_ids[-size:])):
+        for size in self.sizes:  # the longest first
+            start = self.ends.get(tuple(token_ids[-size:]))
+            if start is not None:
                 # A match close to the end means a short loop, so go round it again.
-                return [token_ids[start + i % (length - start)] for i in range(self.num_drafts)]
+                loop_length = length - start
+                return [token_ids[start + i % loop_length] for i in range(self.num_drafts)]
         return []

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from nanoserve.options.outputs import Adapter
+from nanoserve.options.lora_request import Adapter
 from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.scheduler.grammar import Matcher
 from nanoserve.scheduler.ngram import NgramProposer
@@ -24,7 +24,7 @@ class Request:
 
     # Set on each admission.
     num_computed: int = 0  # tokens whose K and V are in the cache
-    num_sent: int = 0  # tokens that the worker's row has
+    num_sent: int = 0  # tokens that the worker has been told of
     num_published: int = 0  # blocks that the prefix cache has been offered
     block_ids: list[int] = field(default_factory=list)
     lora_slot: int = -1

@@ -6,15 +6,15 @@ without a model.
 
 from dataclasses import dataclass, field
 
-from nanoserve.options.outputs import Adapter
+from nanoserve.options.lora_request import Adapter
 from nanoserve.scheduler.request import Request
-from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequest
+from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequestData
 
 
 @dataclass
 class ScheduleBatch:
     budget: int  # tokens that the step may still take
-    removed: list[int]  # requests that have left the worker's rows since the last step
+    removed: list[int]  # requests that have left the worker's InputBatch since the last step
     requests: list[Request] = field(default_factory=list)  # in step order
     num_tokens: list[int] = field(default_factory=list)  # for each of those, drafts included
     admitted: list[Request] = field(default_factory=list)
@@ -25,7 +25,7 @@ class ScheduleBatch:
     drafts: dict[int, list[int]] = field(default_factory=dict)
     grammar_masks: dict[int, list[bytes]] = field(default_factory=dict)
 
-    new_adapters: dict[int, Adapter] = field(default_factory=dict)  # by slot
+    new_adapters: dict[int, Adapter] = field(default_factory=dict)  # by LoRA slot
 
     def hand_over(self) -> ModelWorkerBatch:
         """Tell the worker what it does not know yet, and note that it has been told."""
@@ -40,8 +40,14 @@ class ScheduleBatch:
             new_token_ids=new_token_ids,
             removed=self.removed,
             added=[
-                NewRequest(r.id, r.params, r.seed, r.num_prompt_tokens, r.lora_slot)
-                for r in self.admitted
+                NewRequestData(
+                    id=request.id,
+                    params=request.params,
+                    seed=request.seed,
+                    num_prompt_tokens=request.num_prompt_tokens,
+                    lora_slot=request.lora_slot,
+                )
+                for request in self.admitted
             ],
             new_block_ids=self.new_block_ids,
             draft_token_ids=self.drafts,

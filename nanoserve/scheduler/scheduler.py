@@ -8,6 +8,7 @@ is in every step, and only the youngest can be in the middle of its prompt.
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.outputs import Stats
@@ -19,7 +20,8 @@ from nanoserve.scheduler.schedule_batch import ScheduleBatch
 
 class Scheduler:
     def __init__(self, config: EngineConfig, num_blocks: int) -> None:
-        self.config, self.stats = config, Stats(total_blocks=num_blocks)
+        self.config = config
+        self.stats = Stats(total_blocks=num_blocks)
         self.running: dict[int, Request] = {}  # by id, the oldest first
         self.reset([])
 
@@ -38,18 +40,23 @@ class Scheduler:
         self.waiting[request.id] = request
 
     def remove(self, request: Request) -> None:
-        if self.waiting.pop(request.id, None) is None:
-            del self.running[request.id]
-            self.pool.release(request.block_ids)
-            self.removed.append(request.id)
+        if request.id in self.waiting:
+            del self.waiting[request.id]
+            return
+        del self.running[request.id]
+        self.pool.release(request.block_ids)
+        self.removed.append(request.id)
+
+    def make_stats(self) -> Stats:
+        return replace(self.stats, free_blocks=self.pool.num_free)
 
     def schedule(self) -> ScheduleBatch:
-        batch = ScheduleBatch(self.config.token_budget, self.removed)
+        batch = ScheduleBatch(budget=self.config.token_budget, removed=self.removed)
         for request in list(self.running.values()):
             if self._make_room(request, batch):
                 self._take(request, batch)
         # After a preemption memory is short, and a newcomer would only be preempted in turn.
-        while self.waiting and batch.budget and not batch.preempted:
+        while self.waiting and batch.budget > 0 and not batch.preempted:
             request = next(iter(self.waiting.values()))
             if not self._admit(request, batch):
                 break  # nobody overtakes, so nobody starves
@@ -59,29 +66,33 @@ class Scheduler:
         return batch
 
     def _make_room(self, request: Request, batch: ScheduleBatch) -> bool:
-        """Give a running request a slot for its newest token. False if it was preempted."""
+        """Give a running request room for its newest token. False if it was preempted."""
         while request.id in self.running:
             if len(request.token_ids) <= len(request.block_ids) * self.pool.block_size:
                 return True
-            if self.pool.num_free:
+            if self.pool.num_free > 0:
                 self._grow(request, len(request.token_ids), batch)
-            else:  # The youngest gives way. It keeps its tokens, and computes them again later.
-                youngest = next(reversed(self.running.values()))
-                self.remove(youngest)
-                self.add(youngest)
-                self.waiting.move_to_end(youngest.id, last=False)
-                batch.preempted.append(youngest)
-                self.stats.preemptions += 1
+            else:
+                youngest = next(reversed(self.running.values()))  # perhaps this very request
+                self.preempt(youngest, batch)
         return False
 
+    def preempt(self, request: Request, batch: ScheduleBatch) -> None:
+        """Take a request's blocks away. It keeps its tokens, and computes them again later."""
+        self.remove(request)
+        self.add(request)
+        self.waiting.move_to_end(request.id, last=False)  # to the front of the queue
+        batch.preempted.append(request)
+        self.stats.preemptions += 1
+
     def _admit(self, request: Request, batch: ScheduleBatch) -> bool:
-        """Start a waiting request, if a row, blocks for all its tokens and a LoRA slot are free."""
+        """Start a waiting request, if there are blocks for all its tokens, and a LoRA slot."""
         pool = self.pool
         if len(self.running) == self.config.max_num_seqs:
             return False
         hits = pool.find_prefix(request)
-        held_by_others = sum(block in pool.users for block in hits)
-        if len(request.token_ids) > (held_by_others + pool.num_free) * pool.block_size:
+        in_use = [block for block in hits if block in pool.users]  # the other hits count as free
+        if len(request.token_ids) > (len(in_use) + pool.num_free) * pool.block_size:
             return False
         if request.adapter and not self.adapter_slots.assign(request, self.running.values(), batch):
             return False
@@ -89,8 +100,10 @@ class Scheduler:
         self.running[request.id] = self.waiting.pop(request.id)
         batch.admitted.append(request)
         pool.share(hits)
-        request.block_ids, batch.new_block_ids[request.id] = hits, hits.copy()
-        request.num_published, request.num_sent = len(hits), 0
+        request.block_ids = hits
+        batch.new_block_ids[request.id] = hits.copy()
+        request.num_published = len(hits)
+        request.num_sent = 0
         request.num_computed = len(hits) * pool.block_size
         self._grow(request, len(request.token_ids), batch)
         if request.num_cached_tokens is None:
@@ -100,8 +113,9 @@ class Scheduler:
 
     def _grow(self, request: Request, num_tokens: int, batch: ScheduleBatch) -> None:
         while len(request.block_ids) * self.pool.block_size < num_tokens:
-            request.block_ids.append(self.pool.allocate())
-            batch.new_block_ids.setdefault(request.id, []).append(request.block_ids[-1])
+            block = self.pool.allocate()
+            request.block_ids.append(block)
+            batch.new_block_ids.setdefault(request.id, []).append(block)
 
     def _take(self, request: Request, batch: ScheduleBatch) -> None:
         """Put the request in the step, with as many of its tokens as the budget allows."""
@@ -120,32 +134,37 @@ class Scheduler:
     def _add_drafts(self, request: Request, batch: ScheduleBatch) -> int:
         """Drafts are only guesses, so they leave a token and a block for each later request."""
         assert request.proposer is not None
-        later, known = len(self.running) - len(batch.requests), len(request.token_ids)
-        room = (len(request.block_ids) + max(0, self.pool.num_free - later)) * self.pool.block_size
-        limit = min(batch.budget - 1 - later, request.max_length - 1 - known, room - known)
+        num_known = len(request.token_ids)
+        num_later = len(self.running) - len(batch.requests)
+        spare_blocks = max(0, self.pool.num_free - num_later)
+        room_in_cache = (len(request.block_ids) + spare_blocks) * self.pool.block_size - num_known
+        room_in_budget = batch.budget - 1 - num_later
+        room_in_reply = request.max_length - 1 - num_known
+        limit = min(room_in_cache, room_in_budget, room_in_reply)
         drafts = request.proposer.propose(request.token_ids)[:limit]
         if request.matcher:
             drafts = request.matcher.allowed_start(drafts)
         if drafts:
             batch.drafts[request.id] = drafts
-            self._grow(request, known + len(drafts), batch)
+            self._grow(request, num_known + len(drafts), batch)
             self.stats.draft_tokens += len(drafts)
         return len(drafts)
 
     def verify(self, batch: ScheduleBatch, sampled: list[int]) -> Iterator[tuple[Request, range]]:
         """Count the step's tokens as computed. Yields each request's logits rows that are valid.
 
-        A draft's row was computed as if the draft were right. So rows are valid up to and including
-        the first whose sample differs from the next draft. Noise is keyed by position, so these
-        are the very tokens that plain decoding would have drawn.
+        A draft's logits row was computed as if the draft were right. So they are valid up to and
+        including the first whose sample differs from the next draft. Noise is keyed by position,
+        so these are the very tokens that plain decoding would have drawn.
         """
-        row = 0
+        first = 0  # the request's first logits row
         for request, count in zip(batch.requests, batch.num_tokens):
-            drafts, accepted = batch.drafts.get(request.id, ()), 0
-            while accepted < len(drafts) and sampled[row + accepted] == drafts[accepted]:
+            drafts = batch.drafts.get(request.id, ())
+            accepted = 0
+            while accepted < len(drafts) and sampled[first + accepted] == drafts[accepted]:
                 accepted += 1
-                self.stats.accepted_draft_tokens += 1
+            self.stats.accepted_draft_tokens += accepted
             request.num_computed += count - len(drafts) + accepted
             if request.num_computed >= len(request.token_ids):  # else more of its prompt remains
-                yield request, range(row, row + accepted + 1)
-                row += len(drafts) + 1
+                yield request, range(first, first + accepted + 1)
+                first += len(drafts) + 1

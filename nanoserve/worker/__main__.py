@@ -16,7 +16,7 @@ def exit_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=exit_with_parent, daemon=True).start()
-    path, rank, size, device = sys.argv[1:]
-    store = dist.FileStore(path, int(size))
-    store.set(f"ready {rank}", "")
-    follow(store, int(rank), int(size), device, local_rank=int(rank))
+    path, tp_rank, tp_size, device = sys.argv[1:]
+    store = dist.FileStore(path, int(tp_size))
+    store.set(f"ready {tp_rank}", "")
+    follow(store, int(tp_rank), int(tp_size), device, local_rank=int(tp_rank))

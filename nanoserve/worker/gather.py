@@ -1,69 +1,156 @@
-"""Gathers one step's plain arrays from the InputBatch's rows, named as ForwardBatch's fields.
+"""Gathers one step's ForwardBatch, still in host memory, from the InputBatch's tables.
 
 There is no Python loop over the requests, except over those that use a feature which needs one.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from nanoserve.kernels.noise import noise_keys
-from nanoserve.worker.input_batch import InputBatch, spread, write_ragged
+from nanoserve.runner.forward_batch import (
+    ForwardBatch,
+    GrammarMasks,
+    LogitBias,
+    Penalties,
+    SamplingSettings,
+)
+from nanoserve.worker.input_batch import InputBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
+from nanoserve.worker.ragged import spread, write_ragged
 
-Arrays = dict[str, np.ndarray]
+
+class LogitsRows(NamedTuple):
+    """Logits row i chooses the token that follows the first lengths[i] tokens of its request."""
+
+    seqs: np.ndarray  # its request's place in the step
+    req_indices: np.ndarray  # its request's place in the InputBatch
+    records: np.ndarray
+    lengths: np.ndarray
 
 
-def gather(inputs: InputBatch, rows: np.ndarray, batch: ModelWorkerBatch) -> Arrays:
-    """`rows` are the step's rows of `inputs`, to which `batch` has been applied."""
-    state, block_size = inputs.rows.take(rows), inputs.block_size  # [num_seqs]
+def gather(
+    inputs: InputBatch,
+    req_indices: np.ndarray,
+    batch: ModelWorkerBatch,
+    eos_token_ids: tuple[int, ...],
+) -> ForwardBatch:
+    """`batch` has been applied to `inputs`, which returned `req_indices`."""
+    # One item for each sequence.
+    records = inputs.records.take(req_indices)
+    num_computed = np.array(batch.num_computed, np.int32)
+    num_scheduled = np.array(batch.num_scheduled, np.int32)
+    query_starts = np.concatenate([[0], num_scheduled]).cumsum(dtype=np.int32)
     if batch.draft_token_ids:
         # Drafts go after the known tokens, uncounted, so that the next step overwrites them.
-        drafts = [inputs.spec_token_ids[row] for row in rows.tolist()]
-        write_ragged(inputs.token_ids, rows, state["num_tokens"], drafts)
-    computed, scheduled = np.array([batch.num_computed, batch.num_scheduled], np.int32)
-    seqs, positions = spread(computed, scheduled)  # [num_tokens]
-    token_rows, (pages, offsets) = rows[seqs], divmod(positions, block_size)
-    arrays = {
-        "token_ids": inputs.token_ids[token_rows, positions],
-        "positions": positions,
-        "slots": inputs.block_table[token_rows, pages].astype(np.int64) * block_size + offsets,
-        "query_starts": np.concatenate([[0], scheduled]).cumsum(dtype=np.int32),
-        "seq_lens": computed + scheduled,
-        "block_table": inputs.block_table[rows, : state["num_blocks"].max()],
-    }
-    if state["lora_slot"].max() >= 0:
-        arrays["lora_slots"] = state["lora_slot"][seqs]
+        drafts = [inputs.spec_token_ids[i] for i in req_indices.tolist()]
+        write_ragged(inputs.token_ids, req_indices, records["num_tokens"], drafts)
 
-    wanted = (positions >= state["num_tokens"][seqs] - 1).nonzero()[0]  # [logits rows]
-    arrays["logits_indices"] = wanted
-    arrays |= _gather_sampling(inputs, token_rows[wanted], positions[wanted] + 1)
-    if batch.grammar_masks:
-        masks = [mask for masks in batch.grammar_masks.values() for mask in masks]  # in step order
-        masked = np.isin(batch.request_ids, list(batch.grammar_masks))
-        arrays["mask_rows"] = np.flatnonzero(masked[seqs[wanted]])
-        arrays["masks"] = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
-    return arrays
+    # One item for each token.
+    seqs, positions = spread(starts=num_computed, counts=num_scheduled)
+    owners = req_indices[seqs]
+    blocks = inputs.block_table[owners, positions // inputs.block_size].astype(np.int64)
+    slot_mapping = blocks * inputs.block_size + positions % inputs.block_size
+    lora_slots = None
+    if records["lora_slot"].max() >= 0:
+        lora_slots = _tensor(records["lora_slot"][seqs])
+
+    # One item for each logits row: a request's last known token, and the drafts after it.
+    last_known = records["num_tokens"][seqs] - 1
+    logits_indices = np.flatnonzero(positions >= last_known)
+    logits_rows = LogitsRows(
+        seqs=seqs[logits_indices],
+        req_indices=owners[logits_indices],
+        records=records.take(seqs[logits_indices]),
+        lengths=positions[logits_indices] + 1,
+    )
+
+    return ForwardBatch(
+        token_ids=_tensor(inputs.token_ids[owners, positions]),
+        positions=_tensor(positions),
+        slot_mapping=_tensor(slot_mapping),
+        query_starts=_tensor(query_starts),
+        seq_lens=_tensor(num_computed + num_scheduled),
+        block_table=_tensor(inputs.block_table[req_indices, : records["num_blocks"].max()]),
+        max_query_len=int(num_scheduled.max()),
+        lora_slots=lora_slots,
+        logits_indices=_tensor(logits_indices),
+        sampling=_sampling_settings(logits_rows),
+        grammar_masks=_grammar_masks(logits_rows, batch),
+        logit_bias=_logit_bias(logits_rows, inputs, eos_token_ids),
+        penalties=_penalties(logits_rows, inputs),
+        logprob_rows=_logprob_rows(logits_rows),
+    )
 
 
-def _gather_sampling(inputs: InputBatch, rows: np.ndarray, lengths: np.ndarray) -> Arrays:
-    """Logits row i chooses the token that follows the first lengths[i] tokens of rows[i]."""
-    state = inputs.rows.take(rows)  # [logits rows]
-    arrays = {name: state[name] for name in ("temperature", "min_p", "top_k", "top_p")}
-    arrays["noise_keys"] = noise_keys(state["seed"], lengths)
-    if len(chosen := state["wants_logprobs"].nonzero()[0]):
-        arrays["logprob_rows"] = chosen
-    if len(chosen := state["penalised"].nonzero()[0]):
-        arrays["penalty_rows"], arrays["penalties"] = chosen, state["penalties"][chosen]
-        arrays["history"] = inputs.token_ids[rows[chosen], : lengths[chosen].max()]
-        arrays["output_spans"] = np.stack([state["num_prompt_tokens"], lengths], axis=1)[chosen]
+def _sampling_settings(logits_rows: LogitsRows) -> SamplingSettings:
+    records = logits_rows.records
+    return SamplingSettings(
+        temperature=_tensor(records["temperature"]),
+        min_p=_tensor(records["min_p"]),
+        top_k=_tensor(records["top_k"]),
+        top_p=_tensor(records["top_p"]),
+        noise_keys=_tensor(noise_keys(records["seed"], logits_rows.lengths)),
+    )
+
+
+def _grammar_masks(logits_rows: LogitsRows, batch: ModelWorkerBatch) -> GrammarMasks | None:
+    if not batch.grammar_masks:
+        return None
+    has_grammar = np.isin(batch.request_ids, list(batch.grammar_masks))  # for each sequence
+    masks = [mask for own in batch.grammar_masks.values() for mask in own]  # in step order
+    bits = np.frombuffer(bytearray().join(masks), np.uint8).reshape(len(masks), -1)
+    masked = np.flatnonzero(has_grammar[logits_rows.seqs])
+    return GrammarMasks(logits_rows=_tensor(masked), bits=_tensor(bits))
+
+
+def _logit_bias(
+    logits_rows: LogitsRows, inputs: InputBatch, eos_token_ids: tuple[int, ...]
+) -> LogitBias | None:
+    """The requests' own biases, and minus infinity for a stop that `min_tokens` holds off."""
     biases: dict[int, float] = {}
-    for i in state["biased"].nonzero()[0].tolist():
-        params, start = inputs.params[rows[i]], i * inputs.model.vocab_size
+    for i in np.flatnonzero(logits_rows.records["has_bias"]).tolist():
+        params = inputs.params[logits_rows.req_indices[i]]
         assert params is not None
-        biases |= {start + token: bias for token, bias in (params.logit_bias or {}).items()}
-        if lengths[i] - state["num_prompt_tokens"][i] < params.min_tokens:
-            stops = *inputs.model.eos_token_ids, *(params.stop_token_ids or ())
-            biases |= {start + token: -np.inf for token in stops}
-    if biases:
-        arrays["bias_indices"] = np.fromiter(biases, np.int64)
-        arrays["biases"] = np.fromiter(biases.values(), np.float32)
-    return arrays
+        start = i * inputs.vocab_size
+        for token, bias in (params.logit_bias or {}).items():
+            biases[start + token] = bias
+        num_generated = logits_rows.lengths[i] - logits_rows.records["num_prompt_tokens"][i]
+        if num_generated < params.min_tokens:
+            for token in *eos_token_ids, *(params.stop_token_ids or ()):
+                biases[start + token] = -np.inf
+    if not biases:
+        return None
+    return LogitBias(
+        indices=_tensor(np.fromiter(biases.keys(), np.int64)),
+        values=_tensor(np.fromiter(biases.values(), np.float32)),
+    )
+
+
+def _penalties(logits_rows: LogitsRows, inputs: InputBatch) -> Penalties | None:
+    penalised = np.flatnonzero(logits_rows.records["has_penalties"])
+    if len(penalised) == 0:
+        return None
+    records = logits_rows.records.take(penalised)
+    lengths = logits_rows.lengths[penalised]
+    return Penalties(
+        logits_rows=_tensor(penalised),
+        repetition=_tensor(records["repetition_penalty"]),
+        presence=_tensor(records["presence_penalty"]),
+        frequency=_tensor(records["frequency_penalty"]),
+        history=_tensor(inputs.token_ids[logits_rows.req_indices[penalised], : lengths.max()]),
+        prompt_lens=_tensor(records["num_prompt_tokens"]),
+        history_lens=_tensor(lengths),
+    )
+
+
+def _logprob_rows(logits_rows: LogitsRows) -> Tensor | None:
+    wanted = np.flatnonzero(logits_rows.records["wants_logprobs"])
+    return _tensor(wanted) if len(wanted) > 0 else None
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    """A record's field is strided, and the kernels need their arguments contiguous."""
+    return torch.from_numpy(array.copy())

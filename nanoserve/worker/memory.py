@@ -39,8 +39,10 @@ def empty_cache(device: torch.device) -> None:
     if device.type == "cuda":
         torch._C._cuda_clearCublasWorkspaces()  # one for each stream that a capture has used
         torch.cuda.empty_cache()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
 
 
 @contextmanager
@@ -64,10 +66,14 @@ class Tracker(TorchFunctionMode):
         self.peak = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = func(*args, **(kwargs or {}))
         given = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
-        for tensor in result if isinstance(result, tuple) else (result,):
-            if isinstance(tensor, torch.Tensor) and tensor.untyped_storage() not in given:
-                self.sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        outputs = result if isinstance(result, tuple) else [result]
+        for output in outputs:
+            if not isinstance(output, torch.Tensor):
+                continue
+            storage = output.untyped_storage()
+            if storage not in given:  # or else the output is only a view
+                self.sizes[storage] = storage.nbytes()
                 self.peak = max(self.peak, sum(self.sizes.values()))
         return result

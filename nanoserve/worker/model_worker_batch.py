@@ -1,19 +1,18 @@
 """The second form of a batch: what changed since the last step. The TpModelWorker owns it.
 
 It is plain data, with no Request and no device memory, so it can be pickled and broadcast to every
-rank. And it is a difference, not a copy: what never changes about a request crosses once, as a
-NewRequest. After that a decoding request costs three numbers and a token per step, whatever it
-carries and however long it is.
+rank. What never changes about a request crosses once, as a NewRequestData. After that a decoding
+request costs three numbers and a token per step, whatever it carries and however long it is.
 """
 
 from dataclasses import dataclass, field
 
-from nanoserve.options.outputs import Adapter
+from nanoserve.options.lora_request import Adapter
 from nanoserve.options.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
-class NewRequest:
+class NewRequestData:
     """A request's fixed data, sent on admission."""
 
     id: int
@@ -32,11 +31,11 @@ class ModelWorkerBatch:
     new_token_ids: list[list[int]]  # tokens that the worker has not been told of yet
 
     removed: list[int] = field(default_factory=list)  # finished, aborted or preempted
-    added: list[NewRequest] = field(default_factory=list)
+    added: list[NewRequestData] = field(default_factory=list)
 
     # By request id, and only for the requests that have any.
     new_block_ids: dict[int, list[int]] = field(default_factory=dict)
     draft_token_ids: dict[int, list[int]] = field(default_factory=dict)
     grammar_masks: dict[int, list[bytes]] = field(default_factory=dict)  # one per logits row
 
-    new_adapters: dict[int, Adapter] = field(default_factory=dict)  # by the slot to overwrite
+    new_adapters: dict[int, Adapter] = field(default_factory=dict)  # by the LoRA slot to overwrite

@@ -14,12 +14,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -41,44 +40,50 @@ class Ranks:
         self.failure: str | None = None
         self.closed = threading.Event()
 
-    def start(self, config: EngineConfig, model: ModelConfig) -> None:
+    def start(self, config: EngineConfig, model_config: ModelConfig) -> None:
         """Bring up the other ranks. Under torchrun, those are the ones that never return."""
-        size = config.tensor_parallel_size
-        if size == 1:
+        tp_size = config.tensor_parallel_size
+        if tp_size == 1:
             return
         if dist.is_initialized():
             raise RuntimeError("torch.distributed is in use. Close the other LLM or group first.")
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
-            self.control = join(self._spawn(config), 0, size, config.device)
-        elif (started := int(os.environ["WORLD_SIZE"])) != size:
-            raise ValueError(f"torchrun started {started} ranks. Set tensor_parallel_size to that.")
-        elif (rank := int(os.environ["RANK"])) > 0:
-            follow(None, rank, size, config.device, int(os.environ["LOCAL_RANK"]))
-            sys.exit(0)
+        store = None
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            follow_unless_first(config)
         else:
-            self.control = join(None, 0, size, config.device)
-        dist.broadcast_object_list([(config, model)], 0, self.control)
+            store = self._spawn(config)
+        self.control = join(store, tp_rank=0, tp_size=tp_size, device=config.device)
+        self._broadcast((config, model_config))
 
     def _spawn(self, config: EngineConfig) -> dist.Store:
-        size, self.folder = config.tensor_parallel_size, tempfile.mkdtemp(prefix="nanoserve-")
-        store = dist.FileStore(path := f"{self.folder}/store", size)
-        torch.set_num_threads(threads := max(1, self.threads // size))
-        paths = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
-        env = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": paths}
-        for rank in range(1, size):
+        tp_size = config.tensor_parallel_size
+        self.folder = tempfile.mkdtemp(prefix="nanoserve-")
+        store_path = f"{self.folder}/store"
+        store = dist.FileStore(store_path, tp_size)
+        threads_each = max(1, self.threads // tp_size)
+        torch.set_num_threads(threads_each)
+        python_path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+        env = os.environ | {"OMP_NUM_THREADS": str(threads_each), "PYTHONPATH": python_path}
+        for tp_rank in range(1, tp_size):
             # Not multiprocessing, which would run the user's script again. A session of its own
             # keeps Ctrl-C from the child, and the pipe tells it when we are gone.
-            command = [sys.executable, "-m", "nanoserve.worker", path, rank, size, config.device]
-            options: Any = {"env": env, "stdin": subprocess.PIPE, "start_new_session": True}
-            self.children.append(subprocess.Popen(list(map(str, command)), **options))
-        while not store.check([f"ready {rank}" for rank in range(1, size)]):
-            if any(child.poll() is not None for child in self.children):
+            arguments = [store_path, str(tp_rank), str(tp_size), config.device]
+            command = [sys.executable, "-m", "nanoserve.worker", *arguments]
+            child = subprocess.Popen(
+                command, env=env, stdin=subprocess.PIPE, start_new_session=True
+            )
+            self.children.append(child)
+        while not store.check([f"ready {tp_rank}" for tp_rank in range(1, tp_size)]):
+            if any_has_exited(self.children):
                 raise RuntimeError("A rank failed to start. Its own error is printed above.")
             time.sleep(0.05)
         if config.device != "cpu":
-            watch = self.children, self.closed
-            threading.Thread(target=abort_on_death, args=watch, daemon=True).start()
+            watched = self.children, self.closed
+            threading.Thread(target=abort_on_death, args=watched, daemon=True).start()
         return store
+
+    def _broadcast(self, message: Any) -> None:
+        dist.broadcast_object_list([message], src=0, group=self.control)
 
     @contextmanager
     def together(self, function: Callable[..., Any], *args: Any) -> Iterator[None]:
@@ -90,7 +95,7 @@ class Ranks:
             return
         with deferred_interrupt():
             try:
-                dist.broadcast_object_list([(function, args)], 0, self.control)
+                self._broadcast((function, args))
                 yield
                 if not dist.is_initialized():  # `abort_on_death` cut an all-reduce short
                     raise RuntimeError("A rank has died.")
@@ -102,66 +107,113 @@ class Ranks:
                 raise
 
     def close(self) -> None:
-        control, children, self.control, self.children = self.control, self.children, None, []
         self.closed.set()
-        for child in children:
+        for child in self.children:
             child.kill()
             child.communicate()
-        if control is not None and dist.is_initialized():
-            if not children and self.failure is None:  # torchrun's ranks are asked to leave
-                with suppress(RuntimeError):
-                    dist.broadcast_object_list([None], 0, control)
-            elif dist.get_backend() == "nccl":  # whose orderly end would wait for the dead ranks
-                dist.distributed_c10d._abort_process_group()
-            if dist.is_initialized():
-                dist.destroy_process_group()
+        if self.control is not None and dist.is_initialized():
+            self._leave_group()
+        self.control = None
+        self.children = []
         if self.folder is not None:
             shutil.rmtree(self.folder, ignore_errors=True)
             torch.set_num_threads(self.threads)
 
+    def _leave_group(self) -> None:
+        others_are_alive = not self.children and self.failure is None  # they are torchrun's
+        if others_are_alive:
+            with suppress(RuntimeError):
+                self._broadcast(None)  # asks them to leave
+        elif dist.get_backend() == "nccl":  # whose orderly end would wait for the dead ranks
+            dist.distributed_c10d._abort_process_group()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
-def join(store: dist.Store | None, rank: int, size: int, device: str) -> Any:
+
+def join(store: dist.Store | None, tp_rank: int, tp_size: int, device: str) -> Any:
     """Join the default group, for tensors, and return a second one, on the CPU, for calls."""
-    with patch.dict(os.environ):
-        if store is not None:  # ranks that we start listen on this machine only
-            os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
-        backend, gpu = ("gloo", None) if device == "cpu" else ("nccl", torch.device(device))
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, device_id=gpu)
+    on_gpu = device != "cpu"
+    # Ranks that we start listen on this machine only. torchrun's may be on several.
+    with loopback_only() if store is not None else nullcontext():
+        dist.init_process_group(
+            backend="nccl" if on_gpu else "gloo",
+            store=store,
+            rank=tp_rank,
+            world_size=tp_size,
+            device_id=torch.device(device) if on_gpu else None,
+        )
         return dist.new_group(backend="gloo", timeout=FOREVER)
 
 
-def follow(store: dist.Store | None, rank: int, size: int, device: str, local_rank: int) -> None:
-    """The whole life of a rank other than 0, whose device is `device`."""
-    if device != "cpu":
-        device = f"cuda:{torch.device(device).index + local_rank}"
-    control = join(store, rank, size, device)
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """gloo and NCCL take their network interface from the environment, as they start."""
+    before = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    for name in before:
+        os.environ[name] = LOOPBACK
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def follow_unless_first(config: EngineConfig) -> None:
+    """torchrun runs the user's program on every rank. Only on rank 0 does it get past here."""
+    tp_size = int(os.environ["WORLD_SIZE"])
+    tp_rank = int(os.environ["RANK"])
+    if tp_size != config.tensor_parallel_size:
+        raise ValueError(f"torchrun started {tp_size} ranks. Set tensor_parallel_size to that.")
+    if tp_rank > 0:
+        follow(None, tp_rank, tp_size, config.device, local_rank=int(os.environ["LOCAL_RANK"]))
+        sys.exit(0)
+
+
+def follow(
+    store: dist.Store | None, tp_rank: int, tp_size: int, first_device: str, local_rank: int
+) -> None:
+    """The whole life of a rank other than 0. `local_rank` is its number on its own machine."""
+    device = first_device
+    if first_device != "cpu":
+        device = f"cuda:{torch.device(first_device).index + local_rank}"
+    control = join(store, tp_rank, tp_size, device)
 
     def receive() -> Any:
         box = [None]
-        dist.broadcast_object_list(box, 0, control)
+        dist.broadcast_object_list(box, src=0, group=control)
         return box[0]
 
-    config, model = receive()
-    worker = TpModelWorker(replace(config, device=device), model, rank)
-    for function, args in iter(receive, None):
+    config, model_config = receive()
+    worker = TpModelWorker(replace(config, device=device), model_config, tp_rank)
+    while (call := receive()) is not None:
+        function, args = call
         function(worker, *args)
     dist.destroy_process_group()
+
+
+def any_has_exited(children: list[subprocess.Popen]) -> bool:
+    return any(child.poll() is not None for child in children)
 
 
 def abort_on_death(children: list[subprocess.Popen], closed: threading.Event) -> None:
     """gloo notices a dead peer at once. NCCL would go on waiting for it."""
     while not closed.wait(0.5):
-        if any(child.poll() is not None for child in children):
-            return dist.distributed_c10d._abort_process_group()
+        if any_has_exited(children):
+            dist.distributed_c10d._abort_process_group()
+            return
 
 
 @contextmanager
 def deferred_interrupt() -> Iterator[None]:
     """Hold Ctrl-C until the block ends: a rank that left halfway would strand the others."""
-    handler, caught = signal.getsignal(signal.SIGINT), []
+    handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
+    caught = []
     signal.signal(signal.SIGINT, lambda *args: caught.append(args))
     try:
         yield

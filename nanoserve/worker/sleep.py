@@ -10,8 +10,6 @@ The engine has already preempted every request, so nothing that is freed here is
 
 from collections.abc import Collection
 
-import torch
-
 from nanoserve.worker import memory, warmup
 from nanoserve.worker.tp_worker import TpModelWorker
 
@@ -22,28 +20,25 @@ def sleep(worker: TpModelWorker, level: int) -> None:
     """Level 1 moves the weights to host memory, and level 2 drops them."""
     runner = worker.runner
     worker.asleep.update(TAGS)
-    runner.graphs, runner.cache = None, []
-    for linear in runner.weights.projections:
-        linear.lora = None  # requests hold their adapters, and bring them again when readmitted
-    for weight in runner.weights.all:
-        if level == 2:
-            weight.release()
-        elif not weight.data.is_meta:
-            weight.move(torch.device("cpu"))
-    memory.empty_cache(runner.device)
+    runner.drop_cache()
+    runner.drop_adapters()  # requests hold their adapters, and bring them again when readmitted
+    if level == 1:
+        runner.offload_weights()
+    else:
+        runner.drop_weights()
+    memory.empty_cache(worker.device)
 
 
 def wake_up(worker: TpModelWorker, tags: Collection[str]) -> None:
     """A tag is struck off only once its work is done, so a wake that fails can be tried again."""
-    runner = worker.runner
     waking = worker.asleep & set(tags)
+    still_asleep = worker.asleep - waking
     with worker.on_device():
         if "weights" in waking:
-            warmup.place_weights(worker)
-        if "kv_cache" in waking and not runner.cache:
-            runner.allocate_cache(worker.num_blocks)
-        if waking and waking == worker.asleep:
-            runner.graphs = None
+            worker.runner.place_weights()
+        if "kv_cache" in waking:
+            worker.runner.allocate_cache(worker.num_blocks)
+        if waking and not still_asleep:
             warmup.capture_graphs(worker)  # everything has a new address
             warmup.run_sampler(worker)  # last, as at start-up
-    worker.asleep -= waking
+    worker.asleep = still_asleep

@@ -1,40 +1,48 @@
 """One rank's worker: turns each ModelWorkerBatch into a ForwardBatch, and runs it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from nanoserve.loading.adapters import fill_slot
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.model_runner import ModelRunner
 from nanoserve.runner.sampler import Sampled
+from nanoserve.runner.upload import upload
 from nanoserve.worker.gather import gather
 from nanoserve.worker.input_batch import InputBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
 
 
 class TpModelWorker:
-    """It starts asleep, with nothing on the device: see `warmup.start`."""
+    """It starts asleep, with nothing on the device: see `warmup.start`. Tp is tensor-parallel."""
 
-    def __init__(self, config: EngineConfig, model: ModelConfig, rank: int = 0) -> None:
-        self.config, self.model = config, model
-        self.runner = ModelRunner(config, model, rank)
-        self.max_length = config.max_model_len or model.max_length
+    def __init__(self, config: EngineConfig, model_config: ModelConfig, tp_rank: int = 0) -> None:
+        self.config = config
+        self.model_config = model_config
+        self.device = torch.device(config.device)
+        self.runner = ModelRunner(config, model_config, tp_rank)
+        self.max_model_len = config.max_model_len or model_config.max_length
         self.max_num_seqs = min(config.max_num_seqs, config.token_budget)  # each takes a token
-        self.input_batch = InputBatch(self.max_num_seqs, self.max_length, config.block_size, model)
+        self.input_batch = InputBatch(
+            max_num_seqs=self.max_num_seqs,
+            max_model_len=self.max_model_len,
+            block_size=config.block_size,
+            vocab_size=model_config.vocab_size,
+        )
         self.num_blocks = 0  # warm-up decides
         self.asleep = {"weights", "kv_cache"}
 
     def prepare(self, batch: ModelWorkerBatch) -> ForwardBatch:
-        for slot, adapter in batch.new_adapters.items():
+        for lora_slot, adapter in batch.new_adapters.items():
             with self.on_device():
-                fill_slot(self.runner.weights, slot, adapter)
-        rows = self.input_batch.apply(batch)
-        return ForwardBatch.from_arrays(gather(self.input_batch, rows, batch), self.runner.device)
+                self.runner.load_adapter(lora_slot, adapter)
+        req_indices = self.input_batch.apply(batch)
+        on_host = gather(self.input_batch, req_indices, batch, self.model_config.eos_token_ids)
+        return on_host if self.device.type == "cpu" else upload(on_host, self.device)
 
     def run(self, batch: ForwardBatch) -> Sampled:
         with self.on_device():
@@ -43,25 +51,36 @@ class TpModelWorker:
     def execute(self, batch: ModelWorkerBatch) -> Sampled:
         return self.run(self.prepare(batch))
 
-    @contextmanager
-    def on_device(self) -> Iterator[None]:
-        """Triton launches on the thread's current GPU, wherever the tensors are. -1 keeps it."""
-        device = self.runner.device
-        with torch.cuda.device(device if device.type == "cuda" else -1), torch.inference_mode():
-            yield
-
     def clear(self) -> None:
         self.input_batch.clear()
 
-    def load_weights(self, tensors: dict[str, Tensor] | None) -> None:
-        with self.on_device():
-            self.runner.load_weights(tensors)
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Triton launches on the thread's current GPU, wherever the tensors are."""
+        our_gpu = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with our_gpu, torch.inference_mode():
+            yield
 
     def check_ready(self) -> None:
         if self.asleep:
             raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
-        if missing := self.runner.weights.missing():
+        missing = self.runner.missing_weights()
+        if missing:
             raise RuntimeError(
                 f"{len(missing)} weight(s) are not loaded, {missing[0]!r} for one. Pass them to "
                 "reload_weights(), or call it with no argument to read the checkpoint again."
             )
+
+    def load_checkpoint(self) -> None:
+        with self.on_device():
+            self.runner.load_checkpoint()
+
+    def check_weights(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.runner.check_weights(tensors)
+
+    def load_weights(self, tensors: dict[str, Tensor]) -> None:
+        with self.on_device():
+            self.runner.load_weights(tensors)
+
+    def projection_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.runner.projection_shapes()

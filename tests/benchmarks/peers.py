@@ -42,10 +42,14 @@ def padded_generate(model, work, batch_size=256):
         rows = [torch.tensor(prompt) for prompt in prompts]
         ids = torch.nn.utils.rnn.pad_sequence(rows, True, 0, "left").to(model.device)
         model.generate(
-            ids, attention_mask=ids != 0, do_sample=False, pad_token_id=0,
-            min_new_tokens=max(lengths), max_new_tokens=max(lengths),
+            ids,
+            attention_mask=ids != 0,
+            do_sample=False,
+            pad_token_id=0,
+            min_new_tokens=max(lengths),
+            max_new_tokens=max(lengths),
             logits_processor=[lambda _, scores: times.append(time.perf_counter()) or scores],
-        ).tolist()  # fmt: skip
+        ).tolist()
     return harness.figures(work, start, times[0])
 
 
@@ -110,11 +114,15 @@ def write_gguf(model, path):
         gguf.GGUFWriter(path, "llama"),
     )
     for field, key in {
-        "vocab_size": "vocab_size", "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size", "feed_forward_length": "intermediate_size",
-        "block_count": "num_hidden_layers", "head_count": "num_attention_heads",
-        "head_count_kv": "num_key_value_heads", "layer_norm_rms_eps": "rms_norm_eps",
-    }.items():  # fmt: skip
+        "vocab_size": "vocab_size",
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "feed_forward_length": "intermediate_size",
+        "block_count": "num_hidden_layers",
+        "head_count": "num_attention_heads",
+        "head_count_kv": "num_key_value_heads",
+        "layer_norm_rms_eps": "rms_norm_eps",
+    }.items():
         getattr(writer, f"add_{field}")(config[key])
     writer.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     writer.add_tokenizer_model("none")

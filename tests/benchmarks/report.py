@@ -77,8 +77,8 @@ def main(paths, docs=DOCS):
             for column in columns
             if title.startswith(name) and column in rows[0]
         ]
-        if panels:
-            plot(panels, docs / "figures" / f"{name}.svg")
+        if panels:  # for the collector, those of its first group
+            plot(panels[:3], docs / "figures" / f"{name}.svg")
 
 
 if __name__ == "__main__":

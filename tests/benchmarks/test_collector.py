@@ -2,59 +2,134 @@
 
 import gc
 import itertools
+import sys
 import time
 
 import numpy as np
 import pytest
 
 from nanoserve import LLM
+from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.worker.input_batch import InputBatch
 from tests import tiny
 
+PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+ARMS = "frozen, reuse", "frozen, replace", "unfrozen, reuse", "unfrozen, replace"
+LOOPS = "step API", "generate"
+
 
 def replace_drafts(batch, request_id, drafts):
-    """The other arm: keep the scheduler's list, and drop the row's own."""
-    batch.spec_token_ids[batch.row_of[request_id]] = drafts or []
+    """The other arm: keep the scheduler's list, and drop the worker's own."""
+    batch.spec_token_ids[batch.req_id_to_index[request_id]] = drafts or []
 
 
-def start(folder, reuse, freeze, steps):
-    if not reuse:
+def start(folder, arm, loop, num_steps):
+    """An engine, and a function that runs about `num_steps` steps, as requests come and go."""
+    if "replace" in arm:
         InputBatch.set_drafts = replace_drafts
     options = {"speculative_config": tiny.DRAFTS, "max_num_batched_tokens": 2048}
-    engine = LLM(folder, device="cpu", load_format="dummy", freeze_gc=freeze, **options).engine
-    pauses, began, names, running = [], [0], itertools.count(), 0
+    llm = LLM(
+        folder, device="cpu", load_format="dummy", freeze_gc=arm.startswith("frozen"), **options
+    )
+    numbers = itertools.count()
+
+    def request():
+        number = next(numbers)
+        return tiny.prompt(4, number) * 2, tiny.greedy(40 + number % 80)
+
+    def through_generate():
+        prompts, params = zip(*(request() for _ in range(8 * num_steps)))
+        llm.generate(prompts, params, use_tqdm=False)
+
+    def through_the_step_api():
+        for _ in range(num_steps):
+            for _ in range(256 - len(llm.engine.unfinished)):
+                prompt, params = request()
+                llm.engine.add_request(str(next(numbers)), prompt, params)
+            llm.engine.step()
+
+    return llm, through_generate if loop == "generate" else through_the_step_api
+
+
+def counter(*arguments):
+    """Follows each of the scheduler's draft lists until it is freed. Nothing here is timed."""
+    llm, run = start(*arguments)
+    generation_of = {}  # of each list that is alive, by its id
+    counts = [0, 0, 0]  # how many lists have got as far as each generation
+
+    class Drafts(list):
+        def __del__(self):
+            del generation_of[id(self)]
+
+    def hand_over(batch, hand_over=ScheduleBatch.hand_over):
+        for request_id, drafts in batch.drafts.items():
+            batch.drafts[request_id] = Drafts(drafts)
+            generation_of[id(batch.drafts[request_id])] = 0
+            counts[0] += 1
+        return hand_over(batch)
+
+    def note_survivors(phase, info):
+        if phase == "stop":
+            target = min(info["generation"] + 1, 2)  # where this collection puts its survivors
+            for key, generation in list(generation_of.items()):
+                for reached in range(generation + 1, target + 1):
+                    counts[reached] += 1
+                    generation_of[key] = reached
+
+    def count():
+        ScheduleBatch.hand_over = hand_over
+        gc.callbacks.append(note_survivors)
+        run()
+        gc.callbacks.remove(note_survivors)
+        return dict(zip(["draft lists", "left the youngest", "reached the oldest"], counts))
+
+    return count
+
+
+def timer(*arguments):
+    llm, run = start(*arguments)
+    pauses, stamps, began = [], [], [0]
+    llm.engine.observer = lambda *batches: stamps.append(time.perf_counter())
 
     def watch(phase, info):
         if phase == "stop":
-            pauses[info["generation"]].append(1000 * (time.perf_counter() - began[0]))
+            pauses.append(1000 * (time.perf_counter() - began[0]))
         began[0] = time.perf_counter()
 
-    def run():
-        nonlocal running
-        times, pauses[:] = [], [[], [], []]
+    def measure():
+        pauses.clear(), stamps.clear()
         gc.callbacks.append(watch)
-        for _ in range(steps):
-            for _, name in zip(range(256 - running), names):  # requests come and go: rows condense
-                params = tiny.greedy(40 + name % 80)
-                engine.add_request(str(name), tiny.prompt(4, name) * 2, params)
-            start, outputs = time.perf_counter(), engine.step()
-            times.append(1000 * (time.perf_counter() - start))
-            running = 256 - sum(output.finished for output in outputs)
-            del outputs
+        run()
         gc.callbacks.remove(watch)
-        assert engine.stats().accepted_draft_tokens
-        figures = {f"gen {g} runs": len(ms) for g, ms in enumerate(pauses)}
-        figures |= {f"gen {g} ms": sum(ms) for g, ms in enumerate(pauses)}
-        percentiles = np.percentile(times, [50, 99, 100]).tolist()
-        return figures | dict(zip(["p50 ms", "p99 ms", "worst ms"], percentiles))
+        assert llm.stats().accepted_draft_tokens
+        p50, p99, worst = np.percentile(1000 * np.diff(stamps), [50, 99, 100]).tolist()
+        figures = {"collections": len(pauses), "paused, ms": sum(pauses)}
+        return figures | {"p50 ms": p50, "p99 ms": p99, "worst ms": worst}
 
-    return run
+    return measure
 
 
-@pytest.mark.parametrize("reuse", [True, False], ids=["reuse", "replace"])
-@pytest.mark.parametrize("freeze", [True, False], ids=["frozen", "unfrozen"])
-def test_collector(measure, isolated, tmp_path, toy, request, reuse, freeze):
+@pytest.fixture
+def one_layer(tmp_path):
     shape = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    run = isolated(start, tiny.save_config(tmp_path, **shape), reuse, freeze, 5 if toy else 1000)
-    arm = request.node.callspec.id.replace("-", ", ")
-    measure("collector: 1,000 steps", arm, run)
+    return tiny.save_config(tmp_path, **shape)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_promotions(benchmark, isolated, one_layer, toy, loop):
+    def row(arm):
+        return {"arm": arm} | isolated(counter, one_layer, arm, loop, 5 if toy else 400)()
+
+    benchmark.group = f"promotions, {PYTHON}: {loop}"
+    rows = benchmark.pedantic(lambda: list(map(row, ARMS[:2] if toy else ARMS)))
+    assert all(row["draft lists"] > 0 for row in rows)
+    benchmark.extra_info["rows"] = rows
+
+
+@pytest.mark.parametrize("arm", ARMS)
+@pytest.mark.parametrize("loop", LOOPS)
+def test_collector(measure, isolated, one_layer, toy, loop, arm):
+    if toy and arm != ARMS[-1]:
+        pytest.skip("at toy size the arms are alike")
+    run = isolated(timer, one_layer, arm, loop, 5 if toy else 400)
+    measure(f"collector, {PYTHON}: {loop}", arm, run)

@@ -8,12 +8,11 @@ from dataclasses import replace
 import pytest
 
 from nanoserve.engine.engine import Engine
-from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.scheduler.scheduler import Scheduler
 from nanoserve.worker import tp_worker
 from nanoserve.worker.input_batch import InputBatch
-from nanoserve.worker.model_worker_batch import NewRequest
+from nanoserve.worker.model_worker_batch import NewRequestData
 from tests import tiny
 from tests.benchmarks import harness
 
@@ -22,7 +21,6 @@ STAGES = {
     "hand over": (ScheduleBatch, "hand_over"),
     "apply": (InputBatch, "apply"),
     "gather": (tp_worker, "gather"),
-    "upload": (ForwardBatch, "from_arrays"),
     "commit": (Engine, "_commit"),
 }
 STEPS = 16  # in a round: one block's worth, so that each request grows and publishes once
@@ -36,7 +34,7 @@ def decoding(folder, context=100, waiting=0, streamed=False):
         if streamed:
             engine.add_request(*request)
         else:  # as `generate` does it
-            engine.submit([engine.intake.make_job(*request, None, streamed=False)])
+            engine.submit([engine.make_request(*request, None, streamed=False)])
     while len(engine.scheduler.running) < 256:
         engine.step()
     engine.step(), engine.step()
@@ -93,7 +91,8 @@ def rebuild_everything(batch, hand_over=ScheduleBatch.hand_over):
         crossed,
         removed=crossed.removed + [r.id for r in requests if r not in batch.admitted][::-1],
         added=[
-            NewRequest(r.id, r.params, r.seed, r.num_prompt_tokens, r.lora_slot) for r in requests
+            NewRequestData(r.id, r.params, r.seed, r.num_prompt_tokens, r.lora_slot)
+            for r in requests
         ],
         new_token_ids=[r.token_ids.copy() for r in requests],
         new_block_ids={r.id: r.block_ids.copy() for r in requests},

@@ -40,7 +40,7 @@ def start(model, toy):
 def warm_up_again(worker):
     with worker.on_device():
         for work in warmup.run_model, warmup.run_sampler, warmup.run_sampler:
-            warmup.memory.peak_of(lambda work=work: work(worker), worker.runner.device)
+            warmup.memory.peak_of(lambda work=work: work(worker), worker.device)
 
 
 @tiny.needs_linux

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 from nanoserve import SamplingParams
+from nanoserve.engine import engine
 from nanoserve.kernels import attention, backend, sampling
-from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import linear, model_runner
 from nanoserve.worker import warmup
 from tests import tiny
@@ -33,13 +33,13 @@ SHAPES = {
 
 def pretend(capability, dtype):
     """No kernel runs, so values mean nothing: skip the weights and the matrix products too."""
-    resolve, sample = EngineConfig.resolve, sampling.sample
+    resolve, sample = engine.resolve, sampling.sample
     backend._start_interpreter = lambda: None
     attention.describe_chip = lambda device: (capability // 10, PROCESSORS)
-    EngineConfig.resolve = lambda *args: replace(resolve(*args), dtype=dtype)
+    engine.resolve = lambda *args: replace(resolve(*args), dtype=dtype)
     warmup.FULL_SIZE_ON_CPU = True
     sampling.sample = lambda *args: sample(*args).fill_(5)
-    model_runner.ModelRunner.load_weights = lambda self: [
+    model_runner.ModelRunner.load_checkpoint = lambda self: [
         w.missing.clear() for w in self.weights.all
     ]
     linear.Linear.__call__ = lambda self, x, slots=None: x.new_empty(len(x), len(self.data))
@@ -60,7 +60,7 @@ def main(capability, dtype, head_dims=SHAPES, fault=None):
         warmup.compile_kernels = lambda worker: None
     if fault == "huge tiles":
         plan = attention.plan_attention
-        attention.plan_attention = lambda *args: plan(*args)._replace(columns=512)
+        attention.plan_attention = lambda *args: plan(*args)._replace(tile_columns=512)
     for head_dim in head_dims:
         with tempfile.TemporaryDirectory() as folder:
             shape = tiny.QWEN3_06B | SHAPES[head_dim] | {"head_dim": head_dim}

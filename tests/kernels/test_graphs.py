@@ -9,7 +9,7 @@ from nanoserve.loading.model_config import read_model_config
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import cuda_graphs
 from nanoserve.runner.decoder import Decoder
-from nanoserve.worker import warmup
+from nanoserve.worker import dummy_batches
 from nanoserve.worker.tp_worker import TpModelWorker
 from tests import tiny
 
@@ -134,10 +134,10 @@ def forward_on_meta(folder, monkeypatch):
         EngineConfig(folder, device="meta", **options), read_model_config(folder)
     )
     worker.runner.allocate_cache(4)
-    warmup.place_weights(worker)
+    worker.runner.place_weights()
     for lengths in [40, 1], [1, 1]:
         launches = []
-        hidden = worker.runner.forward(warmup.dummy_batch(worker, lengths, PARAMS[0]))
+        hidden = worker.runner.forward(dummy_batches.prompts(worker, lengths))
         assert hidden.is_meta and hidden.shape == (sum(lengths), 64)
     return launches
 
@@ -148,6 +148,9 @@ def test_prefill_and_decode_run_on_the_meta_device(folder, monkeypatch):
 
 
 def test_the_gate_catches_a_tensor_on_the_wrong_device(folder, monkeypatch):
-    plant(monkeypatch, lambda batch: replace(batch, slots=torch.zeros(len(batch.slots)).long()))
+    plant(
+        monkeypatch,
+        lambda batch: replace(batch, slot_mapping=torch.zeros(len(batch.token_ids)).long()),
+    )
     with pytest.raises(AssertionError, match="wrong device"):
         forward_on_meta(folder, monkeypatch)

@@ -4,14 +4,16 @@ import gc
 import pickle
 import sys
 from collections import Counter
-from dataclasses import FrozenInstanceError
+from dataclasses import FrozenInstanceError, is_dataclass
 from pathlib import Path
 
 import pytest
 import torch
 
 from nanoserve import SamplingParams, StructuredOutputsParams
+from nanoserve.runner.upload import upload
 from nanoserve.scheduler.request import Request
+from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from tests import tiny
 
 GRAMMAR = SamplingParams(
@@ -30,6 +32,11 @@ def reaches(root, kind):
     return False
 
 
+def leaves(batch):
+    for value in vars(batch).values():
+        yield from leaves(value) if is_dataclass(value) else [value]
+
+
 @pytest.fixture
 def steps(folder, adapters):
     llm, steps = tiny.engine(folder, enable_lora=True), []
@@ -43,7 +50,7 @@ def test_each_batch_holds_only_its_own_kind_of_data(steps):
         assert reaches(scheduled, Request) and not reaches(scheduled, torch.Tensor)
         assert not reaches(crossed, (Request, torch.Tensor))
         assert pickle.loads(pickle.dumps(crossed)) == crossed
-        assert all(isinstance(value, torch.Tensor | int | None) for value in vars(forward).values())
+        assert all(isinstance(value, torch.Tensor | int | None) for value in leaves(forward))
         for batch in crossed, forward:
             with pytest.raises(FrozenInstanceError):
                 batch.anything = 1
@@ -57,42 +64,103 @@ def test_fixed_data_crosses_once(steps):
         assert [len(tokens) for tokens in batch.new_token_ids] == [1, 1]
 
 
-def calls_in_a_decode_step(llm, count=4, length=5, waiting=0):
-    """How often each function is called, C functions too."""
-    calls = Counter()
+def test_an_upload_is_one_aligned_buffer_with_the_same_values(folder, adapters):
+    llm, batches = tiny.engine(folder, enable_lora=True, max_num_batched_tokens=8), []
+    llm.engine.observer = lambda _, crossed, forward, sampled: batches.append(forward)
+    heavy = tiny.greedy(3, logprobs=1, logit_bias={5: 1}, presence_penalty=1)
+    tiny.tokens(llm, [tiny.prompt(11), "b"], [heavy, GRAMMAR], [adapters[0], None])
+    assert len(batches[0].logits_indices) == 0 and all(v is not None for v in leaves(batches[1]))
+    for batch in batches:
+        uploaded = list(leaves(upload(batch, torch.device("cpu"))))
+        torch.testing.assert_close(uploaded, list(leaves(batch)), atol=0, rtol=0)
+        tensors = [value for value in uploaded if torch.is_tensor(value)]
+        assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+        assert all(tensor.data_ptr() % 16 == 0 and tensor.is_contiguous() for tensor in tensors)
 
-    def note(frame, event, function):
-        if event in ("call", "c_call"):
-            calls[Path(frame.f_code.co_filename).name, getattr(function, "__name__", "")] += 1
+
+def cost_of_a_decode_step(llm, count=4, length=5, waiting=0):
+    """Python's instructions and C calls, by file; and the size of the step's batches.
+
+    A loop or a comprehension shows among the instructions, and `[None] * n` in the size.
+    """
+    work = Counter()
+
+    def trace(frame, event, arg):
+        frame.f_trace_opcodes = True
+        work[Path(frame.f_code.co_filename).name] += 1
+        return trace
+
+    def profile(frame, event, function):
+        if event == "c_call":
+            work[Path(frame.f_code.co_filename).name] += 1
 
     for i in range(count + waiting):
-        llm.engine.add_request(str(i), tiny.prompt(length, i), tiny.greedy(4))
+        llm.engine.add_request(str(i), tiny.prompt(length, i), tiny.greedy(9))
     llm.engine.step(), llm.engine.step()
     gc.disable()
-    sys.setprofile(note)
     try:
+        sys.settrace(trace), sys.setprofile(profile)
         llm.engine.step()
     finally:
-        sys.setprofile(None)
+        sys.settrace(None), sys.setprofile(None)
         gc.enable()
+
+    sizes = []
+    llm.engine.observer = lambda *batches: sizes.append(sum(map(size_of, batches[:3])))
+    llm.engine.step()
+    llm.engine.observer = None
     for i in range(count + waiting):
         llm.engine.abort_request(str(i))
     llm.engine.step()
-    return calls
+    return work, sizes[0]
+
+
+def size_of(batch):
+    """The items in all of a batch's lists, dicts and tensors."""
+    values = [v.flatten() if torch.is_tensor(v) else v for v in leaves(batch)]
+    return sum(len(value) for value in values if hasattr(value, "__len__"))
 
 
 def test_grammars_and_adapters_cost_nothing_once_nobody_uses_them(folder, adapters):
     plain, equipped = tiny.engine(folder), tiny.engine(folder, enable_lora=True)
     tiny.tokens(equipped, "a", GRAMMAR, adapters[0])
-    calls = calls_in_a_decode_step(equipped)
-    assert calls == calls_in_a_decode_step(plain)
-    assert not {"grammar.py", "lora.py", "adapter_slots.py", "ngram.py"} & {f for f, _ in calls}
+    cost_of_a_decode_step(plain)  # a first traced step may miss some instructions
+    work, size = cost_of_a_decode_step(equipped)
+    assert (work, size) == cost_of_a_decode_step(plain)
+    assert not {"grammar.py", "lora.py", "adapter_slots.py", "ngram.py"} & set(work)
 
 
-def test_calls_do_not_grow_with_the_context_or_the_queue(folder):
+def cost_of_one_more_request(folder):
+    """In the hand-over and in the worker: instructions and calls, and items in the batches."""
+    costs = [cost_of_a_decode_step(tiny.engine(folder), count) for count in (4, 4, 5)]
+    (few, small), (more, large) = costs[1:]
+    added = {file: more[file] - few[file] for file in ("gather.py", "ragged.py", "sampler.py")}
+    return added, large - small
+
+
+def test_a_plain_request_adds_nothing_for_the_features_that_it_does_not_use(folder):
+    """Comparing two engines would miss what both of them do for every request."""
+    work, size = cost_of_one_more_request(folder)
+    assert set(work.values()) == {0}
+    # ScheduleBatch has 2 lists and ModelWorkerBatch 4. ForwardBatch has 12 tensors that grow.
+    assert size == 2 + 4 + 12
+
+
+def test_a_list_that_is_rebuilt_for_an_unused_feature_is_caught(folder, monkeypatch):
+    def hand_over(batch, hand_over=ScheduleBatch.hand_over):
+        batch.image_inputs = [None] * len(batch.requests)
+        return hand_over(batch)
+
+    monkeypatch.setattr(ScheduleBatch, "hand_over", hand_over)
+    with pytest.raises(AssertionError, match="19"):
+        test_a_plain_request_adds_nothing_for_the_features_that_it_does_not_use(folder)
+
+
+def test_work_does_not_grow_with_the_context_or_the_queue(folder):
     def count(**load):
-        calls = calls_in_a_decode_step(tiny.engine(folder, max_num_seqs=4), **load)
+        work, _ = cost_of_a_decode_step(tiny.engine(folder, max_num_seqs=4), **load)
         files = "scheduler.py", "schedule_batch.py", "block_pool.py", "input_batch.py", "gather.py"
-        return sum(number for (file, _), number in calls.items() if file in files)
+        return sum(work[file] for file in files)
 
+    count(waiting=1)
     assert 0 < count(waiting=1) == count(waiting=300, length=5 + 96)

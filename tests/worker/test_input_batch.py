@@ -1,7 +1,5 @@
 """InputBatch against a plain dictionary."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import Phase, settings
@@ -16,7 +14,7 @@ from hypothesis.stateful import (
 
 from nanoserve import SamplingParams
 from nanoserve.worker.input_batch import InputBatch
-from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequest
+from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequestData
 from tests import tiny
 
 ROWS = 5
@@ -28,14 +26,14 @@ class Rows(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.batch = self.kind(ROWS, 16, 4, SimpleNamespace(vocab_size=1000))
+        self.batch = self.kind(ROWS, 16, 4, 1000)
         self.lists = list(self.batch.spec_token_ids)  # held, so that no id can be used again
         self.expected, self.count = {}, 0
 
     def some_request(self, data):
         return data.draw(st.sampled_from(sorted(self.expected)))
 
-    @precondition(lambda self: len(self.batch.request_ids) < ROWS)
+    @precondition(lambda self: len(self.batch.req_ids) < ROWS)
     @rule(tokens=NUMBERS, blocks=NUMBERS, drafts=NUMBERS)
     def add(self, tokens, blocks, drafts):
         n = self.count = self.count + 1
@@ -43,18 +41,22 @@ class Rows(RuleBasedStateMachine):
             temperature=n, top_k=n, repetition_penalty=n, logprobs=n % 2 or None
         )
         kept = {i: request["drafts"] for i, request in self.expected.items()} | {n: drafts}
-        added = [NewRequest(n, params, n, len(tokens), n)]
+        added = [NewRequestData(n, params, n, len(tokens), n)]
         self.batch.apply(ModelWorkerBatch([n], [0], [1], [tokens], [], added, {n: blocks}, kept))
-        record = self.batch.rows[self.batch.row_of[n]].copy()
+        record = self.batch.records[self.batch.req_id_to_index[n]].copy()
         assert [record[name] for name in ("seed", "temperature", "top_k", "lora_slot")] == [n] * 4
         self.expected[n] = {
-            "record": record, "params": params, "tokens": tokens, "blocks": blocks, "drafts": drafts
-        }  # fmt: skip
+            "record": record,
+            "params": params,
+            "tokens": tokens,
+            "blocks": blocks,
+            "drafts": drafts,
+        }
 
     @precondition(lambda self: self.expected)
     @rule(data=st.data())
     def remove(self, data):
-        self.batch.remove(request_id := self.some_request(data))
+        self.batch.remove_request(request_id := self.some_request(data))
         del self.expected[request_id]
 
     @precondition(lambda self: self.expected)
@@ -66,14 +68,14 @@ class Rows(RuleBasedStateMachine):
     @rule()
     def condense(self):
         self.batch.condense()
-        assert sorted(self.batch.row_of.values()) == list(range(len(self.expected)))
+        assert sorted(self.batch.req_id_to_index.values()) == list(range(len(self.expected)))
 
     @invariant()
     def every_field_travels_with_its_request(self):
         batch = self.batch
-        for request_id, row in batch.row_of.items():
-            record = batch.rows[row]
-            assert batch.request_ids[row] == request_id
+        for request_id, row in batch.req_id_to_index.items():
+            record = batch.records[row]
+            assert batch.req_ids[row] == request_id
             assert self.expected[request_id] == {
                 "record": record,
                 "params": batch.params[row],
@@ -81,12 +83,12 @@ class Rows(RuleBasedStateMachine):
                 "blocks": batch.block_table[row, : record["num_blocks"]].tolist(),
                 "drafts": batch.spec_token_ids[row],
             }, "a request lost its data"
-        assert batch.row_of.keys() == self.expected.keys()
+        assert batch.req_id_to_index.keys() == self.expected.keys()
 
     @invariant()
     def a_vacated_row_keeps_nothing(self):
-        for row in set(range(ROWS)) - set(self.batch.row_of.values()):
-            assert self.batch.rows[row] == np.zeros((), self.batch.rows.dtype)
+        for row in set(range(ROWS)) - set(self.batch.req_id_to_index.values()):
+            assert self.batch.records[row] == np.zeros((), self.batch.records.dtype)
             assert self.batch.params[row] is None and self.batch.spec_token_ids[row] == []
 
     @invariant()

@@ -8,6 +8,7 @@ import torch
 
 from nanoserve import SamplingParams
 from nanoserve.runner.linear import Weight
+from nanoserve.runner.model_runner import ModelRunner
 from nanoserve.worker import warmup
 from tests import tiny
 
@@ -72,7 +73,7 @@ def test_level_2_holds_no_tensor_of_any_size(pair, backend):
     assert all(linear.packed is None for linear in runner.weights.projections)
 
 
-@pytest.mark.parametrize("stage", ["place_weights", "run_sampler"])
+@pytest.mark.parametrize("stage", [(ModelRunner, "place_weights"), (warmup, "run_sampler")])
 def test_a_wake_that_runs_out_of_memory_can_be_tried_again(folder, solo, monkeypatch, stage):
     def exhausted(worker):
         raise torch.OutOfMemoryError("out of memory")
@@ -80,7 +81,7 @@ def test_a_wake_that_runs_out_of_memory_can_be_tried_again(folder, solo, monkeyp
     llm = tiny.engine(folder)
     llm.sleep()
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(warmup, stage, exhausted)
+        patch.setattr(*stage, exhausted)
         llm.wake_up()
     assert llm.is_sleeping()
     llm.wake_up()

@@ -39,14 +39,24 @@ def test_no_step_peaks_above_warm_up(tmp_path, adapters, monkeypatch, with_sampl
         monkeypatch.setattr(warmup, "run_sampler", lambda worker: None)
     folder = tiny.save_tokenizer(tiny.save_config(tmp_path, vocab_size=8000))
     llm = tiny.engine(
-        folder, backend="triton", load_format="dummy", enable_lora=True, max_model_len=12,
-        max_num_seqs=3, max_num_batched_tokens=12, speculative_config={"num_speculative_tokens": 2},
-    )  # fmt: skip
+        folder,
+        backend="triton",
+        load_format="dummy",
+        enable_lora=True,
+        max_model_len=12,
+        max_num_seqs=3,
+        max_num_batched_tokens=12,
+        speculative_config={"num_speculative_tokens": 2},
+    )
     worst = SamplingParams(
-        top_k=50, top_p=0.5, logprobs=20, frequency_penalty=1, max_tokens=4,
+        top_k=50,
+        top_p=0.5,
+        logprobs=20,
+        frequency_penalty=1,
+        max_tokens=4,
         logit_bias=dict.fromkeys(range(2, 1026), 1),
         structured_outputs=StructuredOutputsParams(regex="[a-z]{99}"),
-    )  # fmt: skip
+    )
     for i in range(3):
         llm.engine.add_request(str(i), tiny.prompt(4, i), worst, lora_request=adapters[i])
     steps = [profiled_peak(llm.engine.step) for _ in range(3)]
@@ -113,5 +123,7 @@ def test_full_warm_up_leaves_no_trace(folder, monkeypatch, budget, length):
     llm = tiny.engine(folder, speculative_config=tiny.DRAFTS, num_kv_blocks=40, **options)
     assert torch.get_rng_state().equal(states[0]) and random.getstate() == states[1]
     assert llm.stats() == Stats(free_blocks=40, total_blocks=40)
-    assert not llm.engine.scheduler.pool.block_of and not llm.engine.worker.input_batch.row_of
+    assert (
+        not llm.engine.scheduler.pool.block_of and not llm.engine.worker.input_batch.req_id_to_index
+    )
     assert tiny.tokens(llm, [[0]] * 3, None) == expected

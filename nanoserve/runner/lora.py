@@ -1,0 +1,37 @@
+"""The device's LoRA slots, each of which holds one adapter.
+
+Each projection has every slot's matrices, stacked: A as [max_loras, total_rank, in_features] and B
+as [max_loras, total_rank, out_features]. A fused projection gives each of its pieces
+`max_lora_rank` of the total. Whatever an adapter does not use is zero. The back end's `add_lora`
+has the two products.
+"""
+
+import torch
+
+from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.lora_request import Adapter
+from nanoserve.runner.linear import Linear
+
+
+def allocate_lora_slots(linear: Linear, config: EngineConfig) -> None:
+    out_features, in_features = linear.data.shape
+    total_rank = config.max_lora_rank * len(linear.pieces)
+    like = torch.empty(0, dtype=linear.data.dtype, device=config.device)
+    a = like.new_zeros(config.max_loras, total_rank, in_features)
+    b = like.new_zeros(config.max_loras, total_rank, out_features)
+    linear.lora = linear.kernels.from_tensor(a), linear.kernels.from_tensor(b)
+
+
+def fill_lora_slot(linear: Linear, lora_slot: int, adapter: Adapter) -> None:
+    assert linear.lora is not None
+    slot_a, slot_b = (linear.kernels.to_tensor(stack)[lora_slot] for stack in linear.lora)
+    slot_a.zero_()
+    slot_b.zero_()
+    max_lora_rank = len(slot_a) // len(linear.pieces)
+    for index, (name, piece) in enumerate(linear.pieces.items()):
+        if name in adapter.matrices:
+            a, b = map(torch.from_numpy, adapter.matrices[name])
+            first = index * max_lora_rank
+            used = slice(first, first + len(a))
+            slot_a[used] = a[:, piece.inputs]  # sharded as the base weight is
+            slot_b[used, linear.spans[name]] = b[piece.outputs].T

@@ -1,0 +1,67 @@
+"""The made-up batches that warm-up runs. They go down the real path, as ModelWorkerBatches.
+
+The scheduler never sees them, so they leave no trace in the prefix cache or the statistics.
+"""
+
+import math
+from dataclasses import replace
+
+from nanoserve.options.sampling_params import MAX_TOKEN_LIST, SamplingParams
+from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequestData
+from nanoserve.worker.tp_worker import TpModelWorker
+
+
+def prompts(worker: TpModelWorker, lengths: list[int]) -> ForwardBatch:
+    """Request i is a prompt of lengths[i] tokens."""
+    return _prepare(worker, _new_requests(worker, lengths, SamplingParams()))
+
+
+def heaviest_sampling(worker: TpModelWorker, num_logits_rows: list[int]) -> ForwardBatch:
+    """Request i has num_logits_rows[i], a token's and its drafts', with every feature on."""
+    vocab_size = worker.model_config.vocab_size
+    params = SamplingParams(top_k=2, top_p=0.9, min_p=0.01, logprobs=1, repetition_penalty=1.1)
+    # A request can carry a full logit_bias, and as many tokens again that min_tokens bans.
+    most_biases = 2 * MAX_TOKEN_LIST + len(worker.model_config.eos_token_ids)
+    params.logit_bias = {token: token / most_biases for token in range(vocab_size)[:most_biases]}
+    allow_all = b"\xff" * 4 * math.ceil(vocab_size / 32)  # masks come in 32-bit words
+
+    batch = replace(
+        _new_requests(worker, num_logits_rows, params),
+        new_token_ids=[[0] for _ in num_logits_rows],
+        draft_token_ids={i: [0] * (count - 1) for i, count in enumerate(num_logits_rows)},
+        grammar_masks={i: [allow_all] * count for i, count in enumerate(num_logits_rows)},
+    )
+    forward_batch = _prepare(worker, batch)
+    # Penalties read a request's whole history. One of full length is quicker made here than sent.
+    penalties = forward_batch.penalties
+    assert penalties is not None
+    history = penalties.history.new_zeros(sum(num_logits_rows), worker.max_model_len)
+    return replace(forward_batch, penalties=replace(penalties, history=history))
+
+
+def _new_requests(
+    worker: TpModelWorker, lengths: list[int], params: SamplingParams
+) -> ModelWorkerBatch:
+    ids = list(range(len(lengths)))
+    # An empty LoRA slot is a dummy adapter. Without one, LoRA's products would go unmeasured.
+    lora_slot = 0 if worker.config.enable_lora else -1
+    every_block_is_0 = [0] * worker.input_batch.block_table.shape[1]
+    return ModelWorkerBatch(
+        request_ids=ids,
+        num_computed=[0] * len(ids),
+        num_scheduled=lengths,
+        new_token_ids=[[0] * length for length in lengths],
+        added=[
+            NewRequestData(id=i, params=params, seed=0, num_prompt_tokens=1, lora_slot=lora_slot)
+            for i in ids
+        ],
+        new_block_ids=dict.fromkeys(ids, every_block_is_0),
+    )
+
+
+def _prepare(worker: TpModelWorker, batch: ModelWorkerBatch) -> ForwardBatch:
+    try:
+        return worker.prepare(batch)
+    finally:
+        worker.clear()
