@@ -95,7 +95,7 @@ def _score(
 @helper
 def _exponentiate(scores: np.ndarray, visible: int, length: int) -> np.float32:
     """The softmax of the first `visible` scores, but for the division. Returns the divisor."""
-    peak = scores[0]
+    peak = scores[0]  # a NaN may not get into the peak, but its own weight stays NaN
     for i in range(visible):
         peak = simd.maximum(peak, scores[i])
     total = np.float32(0)
@@ -170,7 +170,8 @@ def _attention(
                 if turn % num_threads != thread:
                     continue
                 rows = min(ROWS, num_queries * group - first_row)
-                length = num_cached + (first_row + rows - 1) // group + 1  # what its last row sees
+                last_query = (first_row + rows - 1) // group
+                length = num_cached + last_query + 1  # the positions that it sees
 
                 for row in range(rows):
                     token, head = divmod(first_row + row, group)

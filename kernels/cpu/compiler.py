@@ -8,12 +8,15 @@ nothing can compile in the middle of a step. In a signature, `f4[:, ::1]` is a c
 import hashlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import event
+
+from nanoserve.kernels import noise
+from nanoserve.kernels.interrupts import deferred_interrupt
 
 # Sums may be reordered, which lets loops use vector instructions. Infinity and NaN keep their
 # meaning, unlike with fastmath=True. And a division does not stop to check for zero.
@@ -24,13 +27,12 @@ OPTIONS: dict[str, Any] = {
 NOTICE = "Compiling the CPU kernels. This takes some seconds, and later runs skip it."
 
 
-def _cache_name(name: str, signature: str) -> str:
-    """Numba's cache notices a change to a kernel's own file, but not to what that imports."""
-    folder = Path(__file__).parent
-    digest = hashlib.sha256(f"{signature} {numba.config.BOUNDSCHECK}".encode())
-    for path in [*sorted(folder.glob("*.py")), folder.parent / "noise.py"]:
-        digest.update(path.read_bytes())
-    return f"{name}_{digest.hexdigest()[:8]}"
+# Numba's cache notices a change to a kernel's own file, but not to what that imports.
+_SOURCES = [*sorted(Path(__file__).parent.glob("[!.]*.py")), Path(noise.__file__)]
+_SOURCE_TEXT = b"".join(path.read_bytes() for path in _SOURCES)
+
+if numba.config.DISABLE_JIT:
+    raise ValueError("NUMBA_DISABLE_JIT is set. To debug in plain Python, use backend='torch'.")
 
 
 def helper(function: Callable[..., Any]) -> Any:
@@ -44,11 +46,18 @@ def kernel(signature: str, parallel: bool = False) -> Callable[[Callable[..., An
     """Compile a function now, or read it from Numba's cache."""
 
     def compile_now(function: Callable[..., Any]) -> Any:
-        function.__qualname__ = _cache_name(function.__name__, signature)
-        compiled = numba.njit(parallel=parallel, nogil=True, **OPTIONS)(function)
-        with suppress(RuntimeError):  # neither the install nor the user's cache can be written
-            compiled.enable_caching()
-        compiled.compile(signature)
+        variant = f"{signature} {numba.config.BOUNDSCHECK}".encode()
+        digest = hashlib.sha256(_SOURCE_TEXT + variant).hexdigest()[:8]
+        function.__qualname__ = f"{function.__name__}_{digest}"  # Numba's name for its cache file
+        jit = numba.njit(parallel=parallel, nogil=True, **OPTIONS)
+        with deferred_interrupt():  # in LLVM's callbacks it would be lost, and corrupt the result
+            try:
+                compiled = jit(function)
+                compiled.enable_caching()
+                compiled.compile(signature)
+            except (RuntimeError, OSError):  # there is no folder to write to, or the disk is full
+                compiled = jit(function)
+                compiled.compile(signature)
         compiled.disable_compile()
         return compiled
 

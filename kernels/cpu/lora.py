@@ -1,4 +1,4 @@
-"""LoRA's two small products. Each token reads its own adapter alone."""
+"""LoRA's two small products. In a small step, each token reads its own adapter alone."""
 
 import numpy as np
 

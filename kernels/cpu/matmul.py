@@ -1,8 +1,8 @@
 """The linear layers' matrix product, on weights that are packed into panels.
 
 A decode step reads every weight once and does little with it, so its speed is the memory's. The
-weights are therefore kept in fp16 wherever that changes none of them, and are widened as they are
-read. All arithmetic is in fp32.
+weights are therefore kept in fp16 wherever that moves none of them by more than 2**-25, and are
+widened as they are read. All arithmetic is in fp32.
 
 A panel holds the weights of LANES outputs, in the order in which the loop reads them. A tile is a
 few tokens times one panel. Its sums stay in registers, and each weight that is loaded serves all
@@ -19,15 +19,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanoserve.kernels import reference
 from nanoserve.kernels.cpu import simd
-from nanoserve.kernels.cpu.arrays import empty
+from nanoserve.kernels.cpu.arrays import empty, to_tensor
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.simd import LANES, ROWS
 from nanoserve.kernels.cpu.threads import share, threaded
 
 THIRD, TWO_THIRDS = ROWS // 3, 2 * ROWS // 3  # smaller tiles, for the tokens that are left over
 TOKENS_AT_ONCE = 96  # this many tokens' inputs stay in the CPU's cache while the panels go by
-STREAMS = TWO_THIRDS  # how many panels a single token reads at once
+STREAMS = 2 * ROWS // 3  # the panels that a single token reads at once; their sums fit too
+FAR_AHEAD = 64 * LANES  # how far ahead of its loop a tile prefetches
+NEAR_AHEAD = 12 * LANES  # and each of those streams
 
 
 class Packed(NamedTuple):
@@ -54,7 +57,9 @@ def _fits_fp16(weight: Tensor) -> bool:
     return all((rows - rows.half()).abs_().max() <= 2**-25 for rows in weight.split(512))
 
 
-def embed(token_ids: Tensor, table: Packed) -> np.ndarray:
+def embed(token_ids: Tensor, table: Packed | Tensor) -> np.ndarray:
+    if not isinstance(table, Packed):
+        return reference.embed(token_ids, table).numpy()
     panel, lane = np.divmod(token_ids.numpy(), LANES)
     rows = table.panels[panel, :, lane]  # [num_tokens, hidden_size]
     if rows.dtype == np.uint16:
@@ -62,7 +67,9 @@ def embed(token_ids: Tensor, table: Packed) -> np.ndarray:
     return np.ascontiguousarray(rows, np.float32)
 
 
-def linear(x: np.ndarray, weight: Packed) -> np.ndarray:
+def linear(x: np.ndarray, weight: Packed | Tensor) -> np.ndarray:
+    if not isinstance(weight, Packed):  # as in the warm-up after sleep(2), before weights come
+        return reference.linear(to_tensor(x), weight).numpy()
     out = empty(len(x), weight.out_features)
     LINEAR[weight.panels.itemsize](x, weight.panels, out)
     return out
@@ -79,7 +86,7 @@ def _tile(
             simd.prefetch(out, (min(first + row, last), panel * LANES), line)
     sums = simd.zero_vectors(ROWS, LANES)
     for k in range(x.shape[1]):
-        simd.prefetch(panels, (panel, k, 0), 64 * LANES)
+        simd.prefetch(panels, (panel, k, 0), FAR_AHEAD)
         weights = simd.load(panels, (panel, k, 0), LANES)
         for row in range(rows):
             sums[row] = simd.multiply_add(x[min(first + row, last), k], weights, sums[row])
@@ -96,7 +103,7 @@ def _one_token(x: np.ndarray, panels: np.ndarray, out: np.ndarray, start: int, e
         for k in range(x.shape[1]):
             for stream in range(STREAMS):
                 panel = min(first + stream * stride, end - 1)
-                simd.prefetch(panels, (panel, k, 0), 12 * LANES)
+                simd.prefetch(panels, (panel, k, 0), NEAR_AHEAD)
                 weights = simd.load(panels, (panel, k, 0), LANES)
                 sums[stream] = simd.multiply_add(x[0, k], weights, sums[stream])
         for stream in range(STREAMS):

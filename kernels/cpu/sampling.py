@@ -19,16 +19,18 @@ def sample(
     min_p: Tensor,
     top_k: Tensor,
     top_p: Tensor,
-    keys: Tensor,
+    noise_keys: Tensor,
     *more: Any,
     **named: Any,
 ) -> Tensor:
     """A step that uses a further argument, such as a lab adds, is left to the reference."""
     if any(argument is not None for argument in (*more, *named.values())):
-        return reference.sample(logits, temperature, min_p, top_k, top_p, keys, *more, **named)
+        return reference.sample(
+            logits, temperature, min_p, top_k, top_p, noise_keys, *more, **named
+        )
     rows = logits.numpy()
     tokens = rows.argmax(axis=1)
-    settings = [setting.numpy() for setting in (temperature, min_p, top_k, top_p, keys)]
+    settings = [setting.numpy() for setting in (temperature, min_p, top_k, top_p, noise_keys)]
     for row in np.flatnonzero(temperature.numpy() >= GREEDY_BELOW):
         peak = rows[row, tokens[row]]
         if math.isfinite(peak):
@@ -53,15 +55,16 @@ def _sample_row(
     weights = np.empty_like(logits)
     _weigh(logits, peak, temperature, weights)
 
-    count, total = _add_up(logits, weights, cut, vocab_size)
-    total -= max(count - top_k, 0) * math.exp((cut - peak) / temperature)  # ties after the k-th
-    token = _draw(logits, weights, cut, vocab_size, key)
+    count, total = _add_up(logits, weights, level=cut, tie_limit=vocab_size)
+    surplus = max(count - top_k, 0)  # tokens that tie with the k-th, and rank after it
+    total -= surplus * math.exp((cut - peak) / temperature)
+    token = _draw(logits, weights, level=cut, tie_limit=vocab_size, key=key)
     # While the winner is one that a filter drops, draw again among the tokens that rank above it.
-    while top_p < 1 or count > top_k:
-        num_above, weight_above = _add_up(logits, weights, logits[token], token)
+    while top_p < 1 or surplus > 0:
+        num_above, weight_above = _add_up(logits, weights, level=logits[token], tie_limit=token)
         if num_above == 0 or (num_above < top_k and weight_above < top_p * total):
             break
-        token = _draw(logits, weights, logits[token], token, key)
+        token = _draw(logits, weights, level=logits[token], tie_limit=token, key=key)
     return token
 
 

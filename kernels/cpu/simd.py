@@ -123,7 +123,7 @@ def prefetch(typing: Any, array: Any, index: Any, ahead: Any) -> Any:
 
 @intrinsic
 def maximum(typing: Any, a: Any, b: Any) -> Any:
-    """The larger of two floats. Unlike `max` it ignores NaN, so a loop can be vectorised."""
+    """The larger of two floats. With a NaN it may be anything, so a loop can be vectorised."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         larger = _call(builder, "llvm.maxnum.f32", ir.FloatType(), list(arguments))

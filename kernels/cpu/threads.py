@@ -4,6 +4,7 @@ A threaded kernel's first two arguments are its thread's number and the number o
 Triton program with its `program_id`, it works out from them which part of the job is its own.
 """
 
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable
@@ -21,8 +22,11 @@ class Pool:
     """Numba's threads. A process has only one set of them, which all its engines share."""
 
     def __init__(self) -> None:
+        # Starting the threads changes two settings that are the user's, so put those back.
         torch_threads = torch.get_num_threads()
-        numba.get_num_threads()  # starts them, which can overwrite OpenMP's count for PyTorch
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        numba.get_num_threads()  # starts them
+        multiprocessing.set_start_method(start_method, force=True)
         if torch.get_num_threads() != torch_threads:
             torch.set_num_threads(torch_threads)
         self.size = numba.config.NUMBA_NUM_THREADS

@@ -7,7 +7,6 @@ sampled reaches them in the next ModelWorkerBatch. With one rank, nothing here d
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nanoserve.kernels.interrupts import deferred_interrupt
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.worker.tp_worker import TpModelWorker
@@ -93,7 +93,7 @@ class Ranks:
         if self.control is None:
             yield
             return
-        with deferred_interrupt():
+        with deferred_interrupt():  # a rank that left halfway would strand the others
             try:
                 self._broadcast((function, args))
                 yield
@@ -204,20 +204,3 @@ def abort_on_death(children: list[subprocess.Popen], closed: threading.Event) ->
         if any_has_exited(children):
             dist.distributed_c10d._abort_process_group()
             return
-
-
-@contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    """Hold Ctrl-C until the block ends: a rank that left halfway would strand the others."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *args: caught.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if caught:
-        handler(*caught[0])

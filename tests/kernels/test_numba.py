@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import numba
@@ -76,6 +77,37 @@ def test_an_argument_that_a_lab_adds_goes_to_the_reference(monkeypatch):
     torch.testing.assert_close(kernels.paged_attention(*arguments), expected.float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_torchs_default_dtype_makes_no_difference(folder, solo, dtype):
+    expected = solo([5, 6], tiny.greedy(4))
+    torch.set_default_dtype(dtype)
+    try:
+        assert tiny.tokens(tiny.engine(folder), [5, 6], tiny.greedy(4)) == [expected]
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_ctrl_c_while_the_last_weight_is_packed(folder, solo, monkeypatch):
+    llm, weights = tiny.engine(folder), dict(tiny.reference(folder).named_parameters())
+    last = {"model.embed_tokens.weight": weights.pop("model.embed_tokens.weight")}
+    llm.reload_weights(weights)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(numba_backend, "pack", lambda weight: signal.raise_signal(signal.SIGINT))
+        llm.reload_weights(last)
+    assert tiny.tokens(llm, [5, 6], tiny.greedy(4)) == [solo([5, 6], tiny.greedy(4))]
+
+
+def test_a_full_disk_only_costs_the_cache(monkeypatch):
+    def full(*args):
+        raise OSError("No space left on device")
+
+    def double(x):
+        return 2 * x
+
+    monkeypatch.setattr(numba.core.caching.IndexDataCacheFile, "save", full)
+    assert compiler.kernel("(i8,)")(double)(4) == 8
+
+
 def test_a_step_cannot_compile():
     with pytest.raises(TypeError, match="No matching definition"):
         numba_backend.silu_and_mul(np.zeros((1, 4), np.float64))
@@ -104,7 +136,8 @@ torch.set_num_threads(2)
 engines, results = [tiny.engine(sys.argv[1]) for _ in range(2)], []
 threads = [threading.Thread(target=lambda e=e: results.append(run(e))) for e in engines]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
-import numba
+import multiprocessing, numba
+multiprocessing.set_start_method("spawn")  # raises if anything has chosen one already
 print(results == [run(engines[0])] * 2, torch.get_num_threads(), numba.threading_layer())
 """
     env = tiny.environment(NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS="3")
