@@ -48,7 +48,7 @@ class Backend(Protocol[Array, Matrix, Plan]):
     def add_lora(self, y: Array, x: Array, a: Array, b: Array, lora_slots: Array) -> None:
         """Add x @ a[i].T @ b[i] to each token's y, where i is its LoRA slot, unless that is -1.
 
-        `a` is [max_loras, lora_rank, in_features], and `b` is [max_loras, lora_rank, out_features].
+        `a` is [max_loras, fused_lora_rank, in_features], and `b` the same with out_features.
         """
 
     def add_rms_norm(
@@ -93,7 +93,7 @@ class Backend(Protocol[Array, Matrix, Plan]):
         min_p: Tensor,
         top_k: Tensor,  # vocab_size turns it off
         top_p: Tensor,
-        keys: Tensor,  # from noise.noise_keys
+        noise_keys: Tensor,  # see noise.py
     ) -> Tensor:
         """One token for each logits row."""
 

@@ -24,9 +24,12 @@ NEGLIGIBLE = -40.0
 
 def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """One int32 key per row, by SplitMix64. Seeds are uint64."""
-    x = seeds
-    for word in (1, positions.astype(np.uint64)):
-        x = x + word * 0x9E3779B97F4A7C15
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
-        x = (x ^ x >> 27) * 0x94D049BB133111EB
+    x = _split_mix(seeds, 1)
+    x = _split_mix(x, positions.astype(np.uint64))
     return (x >> 32).astype(np.int32)
+
+
+def _split_mix(x: np.ndarray, steps: np.ndarray | int) -> np.ndarray:
+    x = x + steps * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    return (x ^ (x >> 27)) * 0x94D049BB133111EB

@@ -147,14 +147,19 @@ def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def sample(
-    logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, keys: Tensor
+    logits: Tensor,
+    temperature: Tensor,
+    min_p: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    noise_keys: Tensor,
 ) -> Tensor:
     tokens = logits.argmax(dim=1)
     for row, row_logits in enumerate(logits):
         if temperature[row] >= noise.GREEDY_BELOW and row_logits.max().isfinite():
             weights = filtered(row_logits, temperature[row], min_p[row], top_k[row], top_p[row])
             # The largest weight / noise is an exact draw: the Gumbel-max trick.
-            tokens[row] = (weights / exponential_noise(keys[row], len(weights))).argmax()
+            tokens[row] = (weights / exponential_noise(noise_keys[row], len(weights))).argmax()
     return tokens
 
 

@@ -55,6 +55,8 @@ def _rope_kernel(
     # The tile is [ROWS, DIMS]. Its rows are the group's queries, then the key, then the value.
     rows = tl.arange(0, ROWS)[:, None]
     dims = tl.arange(0, DIMS)[None, :]
+    # In qkv, GROUP * KV_HEADS queries come first. So row GROUP lands on this head's key, and the
+    # next row on its value.
     heads = tl.where(rows < GROUP, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
     source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * HEAD_DIM
     in_head = dims < HEAD_DIM

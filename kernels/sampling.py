@@ -37,14 +37,19 @@ INF = tl.constexpr(float("inf"))
 
 
 def sample(
-    logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor, top_p: Tensor, keys: Tensor
+    logits: Tensor,
+    temperature: Tensor,
+    min_p: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    noise_keys: Tensor,
 ) -> Tensor:
     """One token per row. A `top_k` of vocab_size is off."""
     num_rows, vocab_size = logits.shape
     out = logits.new_empty(num_rows, dtype=torch.int64)
     tile = min(8192, triton.next_power_of_2(vocab_size))
     _sample_kernel[(num_rows,)](
-        logits, temperature, min_p, top_k, top_p, keys, out,
+        logits, temperature, min_p, top_k, top_p, noise_keys, out,
         VOCAB=vocab_size, TILE=tile, num_warps=16,
     )  # fmt: skip
     return out
@@ -53,14 +58,15 @@ def sample(
 @triton.jit
 def _sample_kernel(
     logits: tl.tensor, temperatures: tl.tensor, min_ps: tl.tensor, top_ks: tl.tensor,
-    top_ps: tl.tensor, keys: tl.tensor, out: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr,
+    top_ps: tl.tensor, noise_keys: tl.tensor, out: tl.tensor,
+    VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * VOCAB
     temperature = tl.load(temperatures + index)
     top_k = tl.load(top_ks + index)
     top_p = tl.load(top_ps + index)
-    key = tl.load(keys + index)
+    key = tl.load(noise_keys + index)
 
     # A lane is one column of the tile. Each keeps the largest logit that it has seen.
     lane_peaks = tl.full([TILE], -INF, tl.float32)
@@ -77,15 +83,20 @@ def _sample_kernel(
         cut = peak + temperature * tl.maximum(log_min_p, NEGLIGIBLE)
         if top_k < VOCAB:
             cut = _kth_largest(row, lane_peaks, top_k, cut, peak, VOCAB, TILE)
-        token, count, total = _draw(row, cut, VOCAB, peak, temperature, key, VOCAB, TILE)
-        total -= tl.maximum(count - top_k, 0) * tl.exp((cut - peak) / temperature)  # surplus ties
+        token, count, total = _draw(
+            row, peak, temperature, key, level=cut, tie_limit=VOCAB, VOCAB=VOCAB, TILE=TILE
+        )
+        surplus = tl.maximum(count - top_k, 0)  # tokens that tie with the k-th, and rank after it
+        total -= surplus * tl.exp((cut - peak) / temperature)
         # One pass both weighs what ranks above the winner, and draws its successor from among that.
-        unsure = (top_p < 1) | (count > top_k)
-        while unsure:
-            level = tl.load(row + token)
-            successor, above, mass = _draw(row, level, token, peak, temperature, key, VOCAB, TILE)
-            unsure = (above > 0) & ((above >= top_k) | (mass >= top_p * total))
-            token = tl.where(unsure, successor, token)
+        may_be_outside = (top_p < 1) | (surplus > 0)
+        while may_be_outside:
+            successor, num_above, mass = _draw(
+                row, peak, temperature, key,
+                level=tl.load(row + token), tie_limit=token, VOCAB=VOCAB, TILE=TILE,
+            )  # fmt: skip
+            may_be_outside = (num_above > 0) & ((num_above >= top_k) | (mass >= top_p * total))
+            token = tl.where(may_be_outside, successor, token)
     tl.store(out + index, token)
 
 
@@ -97,10 +108,13 @@ def _load(row: tl.tensor, start: int, VOCAB: tl.constexpr, TILE: tl.constexpr) -
 
 @triton.jit
 def _draw(
-    row: tl.tensor, level: float, tie_limit: int, peak: float, temperature: float, key: tl.tensor,
+    row: tl.tensor, peak: float, temperature: float, key: tl.tensor, level: float, tie_limit: int,
     VOCAB: tl.constexpr, TILE: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Draw among the tokens that rank above (level, tie_limit). Also count and weigh them."""
+    """Draw among the tokens above `level`, or at it with an id below `tie_limit`.
+
+    Returns the winner, and those tokens' number and weight.
+    """
     best = tl.zeros([TILE], tl.float32)
     winners = tl.zeros([TILE], tl.int32)
     mass = tl.zeros([TILE], tl.float32)

@@ -75,6 +75,7 @@ class Engine:
                 self.worker.check_ready()
                 schedule_batch = self.scheduler.schedule()  # requests, budgets and blocks
                 worker_batch = schedule_batch.hand_over()  # plain data: what has changed
+                # Any other ranks run `execute`, which makes the same two calls.
                 with self.ranks.together(TpModelWorker.execute, worker_batch):
                     forward_batch = self.worker.prepare(worker_batch)  # tensors on the device
                     sampled = self.worker.run(forward_batch)  # the model, then the sampler
@@ -169,22 +170,22 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         with self._transaction():
-            self._recover()
+            self._preempt_all()
 
     def sleep(self, level: int) -> None:
         with self._transaction():
-            self._recover()
+            self._preempt_all()
             self._on_every_rank(sleep.sleep, level)
 
     def wake_up(self, tags: list[str]) -> None:
         with self._transaction():
             if self.is_sleeping():
-                self._recover()
+                self._preempt_all()
                 self._on_every_rank(sleep.wake_up, tags)
 
     def load_checkpoint(self) -> None:
         with self._transaction():
-            self._recover()
+            self._preempt_all()
             self._on_every_rank(TpModelWorker.load_checkpoint)
 
     def load_weights(self, tensors: dict[str, Tensor]) -> None:
@@ -192,7 +193,7 @@ class Engine:
         if self.config.tensor_parallel_size > 1:  # they are about to be pickled
             tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
         with self._transaction():
-            self._recover()
+            self._preempt_all()
             self._on_every_rank(TpModelWorker.load_weights, tensors)
 
     # Questions, and the end.
@@ -227,13 +228,13 @@ class Engine:
             if not self._finalizer.alive:
                 raise RuntimeError("This LLM is closed. Make a new one.")
             if self._interrupted:
-                self._recover()
+                self._preempt_all()
             self._interrupted = True
             self._drop_cancelled()
             yield
             self._interrupted = False
 
-    def _recover(self) -> None:
+    def _preempt_all(self) -> None:
         """The one recovery path. All it trusts is `unfinished`, and the tokens of each Request."""
         self._on_every_rank(TpModelWorker.clear)
         for completion in list(self.unfinished.values()):

@@ -16,9 +16,9 @@ class Outbox:
     def watch(self, parent: ParentRequest) -> None:
         # The unreported abort of an earlier request with this id would pass for this one's.
         self._updated.pop(parent.request_id, None)
-        self.open[parent.request_id] = parent
         for completion in parent.completions:
             completion.reported_as = parent.request_id
+        self.open[parent.request_id] = parent  # last, or Ctrl-C could leave it open for ever
 
     def mark_updated(self, request_id: str) -> None:
         if request_id in self.open:  # an observer may have aborted it in mid-step

@@ -33,7 +33,7 @@ def read_checkpoint(model: str | os.PathLike) -> dict[str, Tensor]:
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return read_tensors(folder / SINGLE)
     weight_map = read_json(folder / INDEX).get("weight_map", {})
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in sorted({str(file) for file in weight_map.values()}):
         if Path(file).name != file:
             raise ValueError(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")

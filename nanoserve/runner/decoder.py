@@ -1,7 +1,7 @@
 """One decoder for Llama, Mistral, Qwen2 and Qwen3. They differ only in what ModelConfig says."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,6 +48,16 @@ class Layer:
         self.down = weights.row_parallel(f"{mlp}.down_proj", inner, model_config.mlp_bias)
 
 
+class StepInputs(NamedTuple):
+    """What every layer needs. It is made once a step, as the back end's own types."""
+
+    cos: Any
+    sin: Any
+    slot_mapping: Any
+    lora_slots: Any
+    plan: Any
+
+
 class Decoder:
     def __init__(
         self, model_config: ModelConfig, weights: Weights, kernels: Backend, device: torch.device
@@ -65,43 +75,56 @@ class Decoder:
         """The final hidden states, [num_tokens, hidden_size]. Writes each token's K and V."""
         kernels = self.kernels
         eps = self.model_config.norm_eps
-        head_dim = self.model_config.head_dim
-        num_tokens = len(batch.token_ids)
+        step = self._prepare(batch, cache)
+        x = kernels.embed(batch.token_ids, self.embedding.matrix)  # [num_tokens, hidden_size]
+        residual = kernels.from_tensor(torch.zeros_like(kernels.to_tensor(x)))
+        # Each half of a layer leaves its result in x, and the next norm adds it to the residual.
+        for layer, (keys, values) in zip(self.layers, cache):
+            x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.array, eps)
+            x = self._attention(layer, x, keys, values, step)
+            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm.array, eps)
+            x = self._mlp(layer, x, step)
+        x, _ = kernels.add_rms_norm(x, residual, self.norm.array, eps)
+        return kernels.to_tensor(x)
 
-        # What every layer needs is made once, as the back end's own type.
+    def _prepare(self, batch: ForwardBatch, cache: KVCache) -> StepInputs:
+        kernels = self.kernels
         angles = batch.positions[:, None, None] * self.frequencies  # [num_tokens, 1, head_dim]
-        cos = kernels.from_tensor(angles.cos())
-        sin = kernels.from_tensor(angles.sin())
-        slot_mapping = kernels.from_tensor(batch.slot_mapping)
-        lora_slots = None if batch.lora_slots is None else kernels.from_tensor(batch.lora_slots)
         first_keys, _ = cache[0]
         plan = kernels.plan_attention(
             query_starts=batch.query_starts,
             seq_lens=batch.seq_lens,
             block_table=batch.block_table,
             max_query_len=batch.max_query_len,
-            query_shape=(num_tokens, self.num_heads, head_dim),
+            query_shape=(len(batch.token_ids), self.num_heads, self.model_config.head_dim),
             keys=first_keys,
         )
+        return StepInputs(
+            cos=kernels.from_tensor(angles.cos()),
+            sin=kernels.from_tensor(angles.sin()),
+            slot_mapping=kernels.from_tensor(batch.slot_mapping),
+            lora_slots=None if batch.lora_slots is None else kernels.from_tensor(batch.lora_slots),
+            plan=plan,
+        )
 
-        # Each half of a layer leaves its result in x, and the next norm adds it to the residual.
-        x = kernels.embed(batch.token_ids, self.embedding.matrix)  # [num_tokens, hidden_size]
-        residual = kernels.from_tensor(torch.zeros_like(kernels.to_tensor(x)))
-        for layer, (keys, values) in zip(self.layers, cache):
-            x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.array, eps)
-            qkv = layer.qkv(x, lora_slots).reshape(num_tokens, -1, head_dim)
-            qk_norm = None if layer.qk_norm is None else layer.qk_norm.array.reshape(2, head_dim)
-            # The whole batch's K and V are written before anyone attends. That is what lets a
-            # request read prefix blocks that another one fills in this same step.
-            q = kernels.rope_and_write_kv(qkv, cos, sin, slot_mapping, keys, values, qk_norm, eps)
-            attended = kernels.paged_attention(q, keys, values, plan)  # shaped as q is
-            x = layer.out(attended.reshape(num_tokens, -1), lora_slots)
+    def _attention(self, layer: Layer, x: Any, keys: Any, values: Any, step: StepInputs) -> Any:
+        num_tokens = x.shape[0]
+        head_dim = self.model_config.head_dim
+        eps = self.model_config.norm_eps
+        qkv = layer.qkv(x, step.lora_slots).reshape(num_tokens, -1, head_dim)
+        qk_norm = None if layer.qk_norm is None else layer.qk_norm.array.reshape(2, head_dim)
+        # The whole batch's K and V are written before anyone attends. That is what lets a request
+        # read prefix blocks that another one fills in this same step.
+        query = self.kernels.rope_and_write_kv(
+            qkv, step.cos, step.sin, step.slot_mapping, keys, values, qk_norm, eps
+        )
+        attended = self.kernels.paged_attention(query, keys, values, step.plan)  # shaped as query
+        return layer.out(attended.reshape(num_tokens, -1), step.lora_slots)
 
-            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm.array, eps)
-            gate_up = layer.gate_up(x, lora_slots)  # [num_tokens, 2 * intermediate_size]
-            x = layer.down(kernels.silu_and_mul(gate_up), lora_slots)
-        x, _ = kernels.add_rms_norm(x, residual, self.norm.array, eps)
-        return kernels.to_tensor(x)
+    def _mlp(self, layer: Layer, x: Any, step: StepInputs) -> Any:
+        x = layer.gate_up(x, step.lora_slots)  # [num_tokens, 2 * intermediate_size]
+        x = self.kernels.silu_and_mul(x)
+        return layer.down(x, step.lora_slots)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """From [num_logits_rows, hidden_size] to [num_logits_rows, vocab_size], in fp32."""
@@ -112,7 +135,7 @@ class Decoder:
 def rope_frequencies(model_config: ModelConfig) -> Tensor:
     """Radians per position, [head_dim]. The first half is negated, which gives sin its sign."""
     rope = model_config.rope
-    exponents = torch.arange(0, model_config.head_dim, 2) / model_config.head_dim
+    exponents = torch.arange(0, model_config.head_dim, 2).float() / model_config.head_dim
     plain = 1 / rope["rope_theta"] ** exponents
     scaled = plain / rope.get("factor", 1)
     if "low_freq_factor" in rope:  # llama3 slows only the dimensions that seldom came full circle

@@ -41,7 +41,8 @@ class Weight:
             shard = piece.shard_of(torch.empty(piece.shape, device="meta"))
             self.spans[name] = slice(out_features, out_features + len(shard))
             out_features += len(shard)
-        self._hold(torch.empty(out_features, *shard.shape[1:], dtype=dtype, device="meta"))
+        in_shape = shard.shape[1:]  # the same for every piece, and empty for a vector
+        self._hold(torch.empty(out_features, *in_shape, dtype=dtype, device="meta"))
 
     def load(self, name: str, tensor: Tensor) -> None:
         """Copy one piece in. On a GPU that is in place, so captured graphs stay valid."""

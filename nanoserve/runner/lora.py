@@ -1,9 +1,8 @@
 """The device's LoRA slots, each of which holds one adapter.
 
-Each projection has every slot's matrices, stacked: A as [max_loras, total_rank, in_features] and B
-as [max_loras, total_rank, out_features]. A fused projection gives each of its pieces
-`max_lora_rank` of the total. Whatever an adapter does not use is zero. The back end's `add_lora`
-has the two products.
+Each projection has every slot's matrices, stacked: A as [max_loras, fused_lora_rank, in_features],
+and B the same with out_features. `fused_lora_rank` is `max_lora_rank` for each of the projection's
+pieces. Whatever an adapter does not use is zero. The back end's `add_lora` has the two products.
 """
 
 import torch
@@ -15,10 +14,10 @@ from nanoserve.runner.linear import Linear
 
 def allocate_lora_slots(linear: Linear, config: EngineConfig) -> None:
     out_features, in_features = linear.data.shape
-    total_rank = config.max_lora_rank * len(linear.pieces)
+    fused_lora_rank = config.max_lora_rank * len(linear.pieces)
     like = torch.empty(0, dtype=linear.data.dtype, device=config.device)
-    a = like.new_zeros(config.max_loras, total_rank, in_features)
-    b = like.new_zeros(config.max_loras, total_rank, out_features)
+    a = like.new_zeros(config.max_loras, fused_lora_rank, in_features)
+    b = like.new_zeros(config.max_loras, fused_lora_rank, out_features)
     linear.lora = linear.kernels.from_tensor(a), linear.kernels.from_tensor(b)
 
 

@@ -71,7 +71,7 @@ def _penalise(logits: Tensor, penalties: Penalties, part: slice) -> None:
     positions = torch.arange(history.shape[1], device=logits.device)
     is_real = positions < penalties.history_lens[part, None]
     is_generated = is_real & (positions >= penalties.prompt_lens[part, None])
-    # The filler becomes the first token again. A token that repeats writes the same value again.
+    # Replace filler by the first token. Duplicates all write the same value, so it is harmless.
     tokens = torch.where(is_real, history, history[:, :1]).long()
 
     counts_by_token = logits.new_zeros(len(history), logits.shape[1])  # [n, vocab_size]
@@ -87,7 +87,7 @@ def _penalise(logits: Tensor, penalties: Penalties, part: slice) -> None:
 
 
 def top_logprobs(logprobs: Tensor, tokens: Tensor) -> list[TokenLogprobs]:
-    """For each row of [n, vocab_size], describe its one of `tokens` and its likeliest tokens."""
+    """Describe each logits row's sampled token, and its likeliest tokens."""
     own_logprobs = logprobs.gather(1, tokens[:, None])
     vocab_ranks = (logprobs > own_logprobs).sum(dim=1) + 1
     likeliest = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1])).indices

@@ -48,7 +48,8 @@ class Weights:
         self.all: list[Weight] = []
         self.by_name: dict[str, Weight] = {}  # a fused weight is here under each piece's name
         self.projections: list[Linear] = []  # those that LoRA can adapt
-        self._other_tied_name: str | None = None  # the one that the table last came without
+        # If a tied table has come under one of its two names, this is the other, which may follow.
+        self._awaited_tied_name: str | None = None
 
     # The decoder declares its weights with these.
 
@@ -136,19 +137,19 @@ class Weights:
     def _merge_tied_names(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A state dict has a tied table under both its names. Keep it once, as EMBEDDING."""
         if self._is_repeat_of_tied_table(tensors):
-            self._other_tied_name = None
+            self._awaited_tied_name = None
             return {}
         if LM_HEAD not in tensors:
-            self._other_tied_name = LM_HEAD
+            self._awaited_tied_name = LM_HEAD
             return tensors
         head = tensors.pop(LM_HEAD)
         if EMBEDDING not in tensors:
-            self._other_tied_name = EMBEDDING
+            self._awaited_tied_name = EMBEDDING
             return tensors | {EMBEDDING: head}
         embedding = tensors[EMBEDDING]
         if embedding.data_ptr() != head.data_ptr() and not embedding.equal(head):
             raise ValueError(f"{LM_HEAD} differs from {EMBEDDING}: unset tie_word_embeddings.")
-        self._other_tied_name = None
+        self._awaited_tied_name = None
         return tensors
 
     def _is_repeat_of_tied_table(self, tensors: dict[str, Tensor]) -> bool:
@@ -156,7 +157,9 @@ class Weights:
 
         If the model is whole by then, that must not be taken for the start of a new model.
         """
-        if list(tensors) != [self._other_tied_name] or self.missing():
+        if list(tensors) != [self._awaited_tied_name]:
+            return False
+        if self.missing():
             return False
         (given,) = tensors.values()
         table = self.by_name[EMBEDDING]
@@ -164,7 +167,8 @@ class Weights:
         held = table.unpacked()
         if held.shape != given.shape:
             return False
-        return held.allclose(given.to(held), rtol=0, atol=PACKING_ERROR)
+        parts = zip(held.split(1024), given.split(1024))  # a GPU has no room for a second table
+        return all(a.allclose(b.to(a), rtol=0, atol=PACKING_ERROR) for a, b in parts)
 
     def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Load checked tensors. Old and new never mix: all are missing until they have come."""

@@ -6,6 +6,7 @@ A request is admitted only after all the running ones were served in full. So ev
 is in every step, and only the youngest can be in the middle of its prompt.
 """
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -92,7 +93,8 @@ class Scheduler:
             return False
         hits = pool.find_prefix(request)
         in_use = [block for block in hits if block in pool.users]  # the other hits count as free
-        if len(request.token_ids) > (len(in_use) + pool.num_free) * pool.block_size:
+        num_needed = math.ceil(len(request.token_ids) / pool.block_size) - len(in_use)
+        if num_needed > pool.num_free:
             return False
         if request.adapter and not self.adapter_slots.assign(request, self.running.values(), batch):
             return False
@@ -125,7 +127,8 @@ class Scheduler:
         batch.requests.append(request)
         if request.proposer and uncomputed == 1:
             count += self._add_drafts(request, batch)
-        if request.matcher and count >= uncomputed:
+        will_sample = count >= uncomputed
+        if request.matcher and will_sample:
             drafts = batch.drafts.get(request.id, [])
             batch.grammar_masks[request.id] = request.matcher.masks(drafts)
         batch.num_tokens.append(count)
@@ -165,6 +168,7 @@ class Scheduler:
                 accepted += 1
             self.stats.accepted_draft_tokens += accepted
             request.num_computed += count - len(drafts) + accepted
-            if request.num_computed >= len(request.token_ids):  # else more of its prompt remains
+            prompt_is_done = request.num_computed >= len(request.token_ids)
+            if prompt_is_done:
                 yield request, range(first, first + accepted + 1)
                 first += len(drafts) + 1

@@ -46,7 +46,7 @@ def _new_requests(
     ids = list(range(len(lengths)))
     # An empty LoRA slot is a dummy adapter. Without one, LoRA's products would go unmeasured.
     lora_slot = 0 if worker.config.enable_lora else -1
-    every_block_is_0 = [0] * worker.input_batch.block_table.shape[1]
+    every_block_is_0 = [0] * math.ceil(worker.max_model_len / worker.config.block_size)
     return ModelWorkerBatch(
         request_ids=ids,
         num_computed=[0] * len(ids),

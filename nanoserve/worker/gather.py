@@ -49,26 +49,26 @@ def gather(
         write_ragged(inputs.token_ids, req_indices, records["num_tokens"], drafts)
 
     # One item for each token.
-    seqs, positions = spread(starts=num_computed, counts=num_scheduled)
-    owners = req_indices[seqs]
-    blocks = inputs.block_table[owners, positions // inputs.block_size].astype(np.int64)
-    slot_mapping = blocks * inputs.block_size + positions % inputs.block_size
+    seq_of_token, positions = spread(starts=num_computed, counts=num_scheduled)
+    req_index_of_token = req_indices[seq_of_token]
+    blocks = inputs.block_table[req_index_of_token, positions // inputs.block_size]
+    slot_mapping = blocks.astype(np.int64) * inputs.block_size + positions % inputs.block_size
     lora_slots = None
     if records["lora_slot"].max() >= 0:
-        lora_slots = _tensor(records["lora_slot"][seqs])
+        lora_slots = _tensor(records["lora_slot"][seq_of_token])
 
     # One item for each logits row: a request's last known token, and the drafts after it.
-    last_known = records["num_tokens"][seqs] - 1
+    last_known = records["num_tokens"][seq_of_token] - 1
     logits_indices = np.flatnonzero(positions >= last_known)
     logits_rows = LogitsRows(
-        seqs=seqs[logits_indices],
-        req_indices=owners[logits_indices],
-        records=records.take(seqs[logits_indices]),
+        seqs=seq_of_token[logits_indices],
+        req_indices=req_index_of_token[logits_indices],
+        records=records.take(seq_of_token[logits_indices]),
         lengths=positions[logits_indices] + 1,
     )
 
     return ForwardBatch(
-        token_ids=_tensor(inputs.token_ids[owners, positions]),
+        token_ids=_tensor(inputs.token_ids[req_index_of_token, positions]),
         positions=_tensor(positions),
         slot_mapping=_tensor(slot_mapping),
         query_starts=_tensor(query_starts),

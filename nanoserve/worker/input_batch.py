@@ -50,10 +50,9 @@ class InputBatch:
         self.params: list[SamplingParams | None] = [None] * max_num_seqs
         self.token_ids = np.zeros((max_num_seqs, max_model_len), np.int32)
         self.block_table = np.zeros((max_num_seqs, math.ceil(max_model_len / block_size)), np.int32)
-        # One list of drafts for each place, made here once and only ever refilled. If we kept the
-        # scheduler's lists instead, each would live until the next step, and a garbage collection
-        # in between would move it to an older generation. Reuse prevents that, but at this size
-        # it saves no time that we can measure: docs/09-drafts.md says why, and when it would.
+        # One list of drafts for each place, made here once and only ever refilled. So the
+        # scheduler's lists die within their step, and fewer reach the garbage collector's older
+        # generations. That saves no time that we can measure: docs/09-drafts.md says why.
         self.spec_token_ids: list[list[int]] = [[] for _ in range(max_num_seqs)]
         self.has_drafts = False
 

@@ -67,7 +67,7 @@ def run_model(worker: TpModelWorker) -> None:
     lengths = share_out(step.num_tokens, step.num_seqs, at_most=worker.max_model_len)
     batch = dummy_batches.prompts(worker, lengths)
     hidden = worker.runner.forward(batch)
-    hidden.index_select(0, batch.logits_indices)  # the sampler's input is made while `hidden` lives
+    _ = hidden[batch.logits_indices]  # only for its memory, as in ModelRunner.run
 
 
 def run_sampler(worker: TpModelWorker) -> None:
@@ -109,7 +109,7 @@ def size_cache(worker: TpModelWorker, model_peak: int, sampler_peak: int) -> Non
     }
     table = "\n".join(f"  {name:20}{size / 2**20:10,.1f} MiB" for name, size in sizes.items())
     table += f" = {num_tokens:,} tokens"
-    needed = config.max_model_len or 2
+    needed = config.max_model_len or 2  # a token of prompt and one of reply
     if num_tokens < needed:
         to_raise = "num_kv_blocks" if config.num_kv_blocks else "gpu_memory_utilization"
         raise ValueError(
