@@ -14,6 +14,9 @@ def add_lora(
     y: np.ndarray, x: np.ndarray, a: np.ndarray, b: np.ndarray, lora_slots: np.ndarray
 ) -> None:
     if len(x) > MOST_TOKENS:
+        num_used = lora_slots.max() + 1
+        a = a[:num_used]
+        b = b[:num_used]
         reference.add_lora(
             to_tensor(y), to_tensor(x), to_tensor(a), to_tensor(b), to_tensor(lora_slots)
         )
