@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-import sys
+import platform
 import time
 
 import numpy as np
@@ -13,7 +13,7 @@ from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.worker.input_batch import InputBatch
 from tests import tiny
 
-PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+PYTHON = f"Python {platform.python_version()}"
 ARMS = "frozen, reuse", "frozen, replace", "unfrozen, reuse", "unfrozen, replace"
 LOOPS = "step API", "generate"
 
@@ -120,7 +120,7 @@ def test_promotions(benchmark, isolated, one_layer, toy, loop):
     def row(arm):
         return {"arm": arm} | isolated(counter, one_layer, arm, loop, 5 if toy else 400)()
 
-    benchmark.group = f"promotions, {PYTHON}: {loop}"
+    benchmark.group = f"promotions: {loop}, {PYTHON}"
     rows = benchmark.pedantic(lambda: list(map(row, ARMS[:2] if toy else ARMS)))
     assert all(row["draft lists"] > 0 for row in rows)
     benchmark.extra_info["rows"] = rows
@@ -132,4 +132,4 @@ def test_collector(measure, isolated, one_layer, toy, loop, arm):
     if toy and arm != ARMS[-1]:
         pytest.skip("at toy size the arms are alike")
     run = isolated(timer, one_layer, arm, loop, 5 if toy else 400)
-    measure(f"collector, {PYTHON}: {loop}", arm, run)
+    measure(f"collector: {loop}, {PYTHON}", arm, run)
