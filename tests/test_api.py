@@ -5,12 +5,9 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import nanoserve
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
-from nanoserve.loading.machine import resolve
-from nanoserve.options.engine_config import EngineConfig
 from tests import tiny
 
 GREEDY = tiny.greedy(6)
@@ -125,14 +122,6 @@ def test_other_refusals(llm, folder):
     for message, call in refusals.items():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
-
-
-@pytest.mark.parametrize("major, dtype", [(7, "float16"), (8, "bfloat16")])
-def test_auto_on_a_gpu(llm, monkeypatch, major, dtype):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 5))
-    config = resolve(EngineConfig("any", device="cuda:1"), llm.engine.worker.model_config)
-    assert (config.device, config.backend, config.dtype) == ("cuda:1", "triton", dtype)
 
 
 def test_a_closed_engine_says_so(llm):

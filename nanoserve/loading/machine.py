@@ -2,13 +2,17 @@
 
 import os
 import re
+import shutil
+import sysconfig
+import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.checks import check
-from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.engine_config import EngineConfig, log
 
 
 def resolve(config: EngineConfig, model_config: ModelConfig) -> EngineConfig:
@@ -16,6 +20,8 @@ def resolve(config: EngineConfig, model_config: ModelConfig) -> EngineConfig:
     device = _resolve_device(config.device, config.tensor_parallel_size)
     dtype = _resolve_dtype(config.dtype, device, model_config)
     backend = _resolve_backend(config.backend, device, dtype)
+    if backend == "triton" and device != "cpu":
+        _check_build_tools()
     if config.max_model_len is not None:
         name = "max_model_len, given the model's context and sliding window,"
         check(name, config.max_model_len, int, (2, model_config.max_length))
@@ -40,7 +46,36 @@ def _resolve_device(device: str, tp_size: int) -> str:
             f"and PyTorch sees {num_gpus}. Use device='cpu', or check the driver and that torch is "
             "a CUDA build."
         )
+    _check_driver()
     return f"cuda:{first}"
+
+
+def _check_driver() -> None:
+    """Counting GPUs does not start CUDA, so it also counts those that this torch cannot use."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return
+    reason = str(caught[0].message).partition(". ")[0] if caught else "CUDA does not start"
+    raise ValueError(
+        f"There is a GPU, but this torch, built for CUDA {torch.version.cuda}, cannot use it "
+        f"({reason}). Update the NVIDIA driver, install a torch for an older CUDA, or use "
+        "device='cpu'."
+    )
+
+
+def _check_build_tools() -> None:
+    """On a GPU, Triton builds small C modules as it runs. These are the places where it looks."""
+    way_out = "Install it, or use backend='torch'."
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(shutil.which(compiler) for compiler in compilers):
+        raise ValueError(
+            f"Triton needs a C compiler on a GPU, and {compilers[0]} is missing. {way_out}"
+        )
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's
+    header = Path(sysconfig.get_paths(scheme)["include"], "Python.h")
+    if not header.exists():
+        raise ValueError(f"Triton needs {header} on a GPU, which python3-dev provides. {way_out}")
 
 
 def _has_bfloat16(device: str) -> bool:
@@ -52,9 +87,16 @@ def _resolve_dtype(dtype: str, device: str, model_config: ModelConfig) -> str:
         return dtype
     if device == "cpu":
         return "float32"
-    if model_config.dtype == "float16" or not _has_bfloat16(device):
+    if model_config.dtype == "float16":
         return "float16"
-    return "bfloat16"
+    if _has_bfloat16(device):
+        return "bfloat16"
+    if model_config.dtype == "bfloat16":
+        log.warning(
+            "This GPU has no bfloat16, so the model runs in float16, which can overflow. If the "
+            "replies are empty or garbled, use dtype='float32'."
+        )
+    return "float16"
 
 
 def _resolve_backend(backend: str, device: str, dtype: str) -> str:

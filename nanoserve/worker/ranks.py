@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -133,8 +133,13 @@ class Ranks:
 def join(store: dist.Store | None, tp_rank: int, tp_size: int, device: str) -> Any:
     """Join the default group, for tensors, and return a second one, on the CPU, for calls."""
     on_gpu = device != "cpu"
-    # Ranks that we start listen on this machine only. torchrun's may be on several.
-    with loopback_only() if store is not None else nullcontext():
+    settings = {}
+    if store is not None:  # the ranks are ours, and not torchrun's, so all are on this machine
+        settings["GLOO_SOCKET_IFNAME"] = LOOPBACK
+        settings["NCCL_SOCKET_IFNAME"] = LOOPBACK
+        # `abort_on_death` handles a dead rank. NCCL's watchdog would kill the user's process.
+        settings["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    with environment(settings):
         dist.init_process_group(
             backend="nccl" if on_gpu else "gloo",
             store=store,
@@ -146,11 +151,10 @@ def join(store: dist.Store | None, tp_rank: int, tp_size: int, device: str) -> A
 
 
 @contextmanager
-def loopback_only() -> Iterator[None]:
-    """gloo and NCCL take their network interface from the environment, as they start."""
-    before = {name: os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    for name in before:
-        os.environ[name] = LOOPBACK
+def environment(settings: dict[str, str]) -> Iterator[None]:
+    """gloo and NCCL read their settings from the environment, as they start."""
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
     try:
         yield
     finally:
