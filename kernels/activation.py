@@ -15,14 +15,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.sizes import cdiv
+
 TILE = 1024
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
-    num_tokens = len(gate_up)
+    num_tokens = gate_up.shape[0]
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
-    grid = num_tokens, triton.cdiv(size, TILE)
+    grid = num_tokens, cdiv(size, TILE)
     _silu_kernel[grid](gate_up, out, SIZE=size, TILE=TILE)
     return out
 

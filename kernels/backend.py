@@ -17,6 +17,8 @@ from torch import Tensor
 
 from nanoserve.kernels import reference
 
+LONGEST_DECODE = 16  # no back end treats more queries than this as a decode with its drafts
+
 # The decoder only passes these from one call to the next, so each back end chooses their types.
 Array = TypeVar("Array")  # activations and the KV cache: a Tensor, or a NumPy array
 Matrix = TypeVar("Matrix")  # a linear layer's weight: a Tensor, or what `pack` made of it
@@ -78,6 +80,7 @@ class Backend(Protocol[Array, Matrix, Plan]):
         seq_lens: Tensor,  # [num_seqs]
         block_table: Tensor,  # [num_seqs, most blocks]
         max_query_len: int,
+        num_prompts: int,  # at least this many sequences have over LONGEST_DECODE queries
         query_shape: tuple[int, int, int],  # num_tokens, num_heads, head_dim
         keys: Array,  # any layer's, for its shape and type
     ) -> Plan:

@@ -16,13 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.sizes import next_power_of_2
+
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return norm(x + residual) and x + residual. The arguments are left as they were."""
     num_tokens, size = x.shape
     out = torch.empty_like(x)
     total = torch.empty_like(x)
-    tile = triton.next_power_of_2(size)
+    tile = next_power_of_2(size)
     grid = (num_tokens,)
     _norm_kernel[grid](x, residual, weight, out, total, eps, SIZE=size, TILE=tile, num_warps=8)
     return out, total

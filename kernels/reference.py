@@ -107,6 +107,7 @@ def plan_attention(
     seq_lens: Tensor,
     block_table: Tensor,
     max_query_len: int,
+    num_prompts: int,
     query_shape: tuple[int, int, int],
     keys: Tensor,
 ) -> list[Sequence]:

@@ -21,6 +21,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.sizes import next_power_of_2
+
 
 def rope_and_write_kv(
     qkv: Tensor,
@@ -33,12 +35,13 @@ def rope_and_write_kv(
     eps: float,
 ) -> Tensor:
     _, _, num_kv_heads, head_dim = keys.shape
-    group = qkv.shape[1] // num_kv_heads - 2
-    query = qkv.new_empty(len(qkv), group * num_kv_heads, head_dim)
-    _rope_kernel[len(qkv), num_kv_heads](
+    num_tokens, num_all_heads, _ = qkv.shape
+    group = num_all_heads // num_kv_heads - 2
+    query = qkv.new_empty(num_tokens, group * num_kv_heads, head_dim)
+    _rope_kernel[num_tokens, num_kv_heads](
         qkv, cos, sin, slot_mapping, query, keys, values, norm, eps,
         KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
-        ROWS=triton.next_power_of_2(group + 2), DIMS=triton.next_power_of_2(head_dim), num_warps=2,
+        ROWS=next_power_of_2(group + 2), DIMS=next_power_of_2(head_dim), num_warps=2,
     )  # fmt: skip
     return query
 

@@ -26,6 +26,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nanoserve.kernels import noise
+from nanoserve.kernels.sizes import next_power_of_2
 
 STEP = tl.constexpr(noise.STEP)
 MIX_1 = tl.constexpr(noise.MIX_1)
@@ -47,7 +48,7 @@ def sample(
     """One token per row. A `top_k` of vocab_size is off."""
     num_rows, vocab_size = logits.shape
     out = logits.new_empty(num_rows, dtype=torch.int64)
-    tile = min(8192, triton.next_power_of_2(vocab_size))
+    tile = min(8192, next_power_of_2(vocab_size))
     _sample_kernel[(num_rows,)](
         logits, temperature, min_p, top_k, top_p, noise_keys, out,
         VOCAB=vocab_size, TILE=tile, num_warps=16,
@@ -123,7 +124,7 @@ def _draw(
         tokens, x = _load(row, start, VOCAB, TILE)
         eligible = (x > level) | ((x == level) & (tokens < tie_limit))
         found = tl.sum(eligible.to(tl.int32))
-        if found > 0:  # after a filter most tiles are empty, and the noise is the costly part
+        if found > 0:  # the noise is the costly part, and a redraw leaves many tiles empty
             weights = tl.where(eligible, tl.exp((x - peak) / temperature), 0.0)
             scores = weights / _noise(key, tokens)
             winners = tl.where(scores > best, tokens, winners)

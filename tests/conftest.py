@@ -10,6 +10,8 @@ if not torch.cuda.is_available():
 
 from tests import tiny
 
+pytest_plugins = ["tests.gpu.command"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -19,6 +21,9 @@ def pytest_addoption(parser):
     add("--stress", type=int, default=300, help="requests in the stress test")
     add("--toy", action="store_true", help="run the benchmarks at a size that measures nothing")
     add("--model", default=tiny.SMOLLM2, help="the model for the CPU benchmarks")
+    add(
+        "--gpu-results", default="gpu-results.jsonl", help="where -m gpu writes each result at once"
+    )
     add("--lab-results", metavar="FILE", help="write the labs' results as JSON")
 
 

@@ -54,7 +54,6 @@ DRAFTS = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1
 needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("triton") is None, reason="Triton has wheels for Linux only"
 )
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a CUDA GPU")
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc or POSIX signals")
 
 

@@ -41,6 +41,7 @@ def plan_attention(
     seq_lens: Tensor,
     block_table: Tensor,
     max_query_len: int,
+    num_prompts: int,
     query_shape: tuple[int, int, int],
     keys: np.ndarray,
     *more: Any,
@@ -48,8 +49,8 @@ def plan_attention(
 ) -> Plan | list[reference.Sequence]:
     """A step that uses a further argument, such as a lab adds, is left to the reference."""
     if any(argument is not None for argument in (*more, *named.values())):
-        usual = query_starts, seq_lens, block_table, max_query_len, query_shape, to_tensor(keys)
-        return reference.plan_attention(*usual, *more, **named)
+        usual = query_starts, seq_lens, block_table, max_query_len, num_prompts, query_shape
+        return reference.plan_attention(*usual, to_tensor(keys), *more, **named)
     return Plan(query_starts.numpy(), seq_lens.numpy(), block_table.numpy())
 
 

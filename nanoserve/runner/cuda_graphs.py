@@ -1,41 +1,52 @@
 """Decode steps as CUDA graphs: one launch in place of hundreds.
 
 A graph repeats recorded launches on the very same addresses and shapes. So there is one graph for
-each of a few batch sizes, all reading one set of static buffers. A step copies its tensors there
-and pads up to the next size. A padding sequence has length 0, and its token has -1 in the slot
-mapping, so it reads and writes nothing.
+each of a few numbers of tokens, and a step is padded up to the next. Which sequence each token
+belongs to is only data, so the same graphs serve steps with and without speculative tokens.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.runner.static_inputs import StaticInputs
 
-LARGEST_GRAPH = 512  # sequences
+# In tokens. A still larger step keeps the GPU busy for longer than Python needs to launch it.
+SIZES = 1, 2, 4, 8, *range(16, 512, 16), *range(512, 2048 + 1, 128)
 
 
-def buckets(max_num_seqs: int) -> list[int]:
-    """The batch sizes that get a graph."""
-    largest = min(max_num_seqs, LARGEST_GRAPH)
-    smaller = [size for size in (1, 2, 4, 8, *range(16, largest, 16)) if size < largest]
-    return [*smaller, largest]
+def buckets(most_tokens: int) -> list[int]:
+    """The numbers of tokens that get a graph."""
+    largest = min(most_tokens, SIZES[-1])
+    return [size for size in SIZES if size < largest] + [largest]
 
 
 def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+@cache
+def _capture_stream(device_index: int) -> Any:
+    """cuBLAS keeps a workspace for each stream that it has met, so all our captures share one.
+
+    Freeing those workspaces is process-wide, and would take them from a trainer's own graphs too.
+    """
+    stream = torch.cuda.Stream(device_index)
+    with torch.cuda.stream(stream):  # so that the workspace is made now, outside any graph's pool
+        matrix = torch.ones(16, 16, device=f"cuda:{device_index}")
+        matrix @ matrix
+    stream.synchronize()
+    return stream
+
+
 def capture(runs: list[Callable[[], None]]) -> list[Any]:
-    """The only GPU-only code here: a graph for each run, all in one pool of working memory."""
+    """A graph for each run, all in one pool of working memory."""
     pool = torch.cuda.graph_pool_handle()
-    # One stream, because a freed block is reused only by the stream that it was made on. And our
-    # own, because PyTorch's default stream for capture is tied to the first device that used it.
-    stream = torch.cuda.Stream()
+    stream = _capture_stream(torch.cuda.current_device())
     graphs = []
     for run in runs:
         graph = torch.cuda.CUDAGraph()
@@ -47,54 +58,31 @@ def capture(runs: list[Callable[[], None]]) -> list[Any]:
 
 class DecodeGraphs:
     def __init__(self, forward: Callable[[ForwardBatch], Tensor], largest: ForwardBatch) -> None:
-        """Capture `forward`. `largest`, a decode batch of full size, becomes the static buffers."""
-        self.static = largest
-        self.hidden = torch.empty_like(forward(largest))  # [most sequences, hidden_size]
-        self.sizes = buckets(len(largest.seq_lens))
+        """Capture `forward`, for decode steps up to the size of `largest`."""
+        self.max_num_seqs = len(largest.seq_lens)
+        self.max_query_len = largest.max_query_len
+        self.sizes = buckets(len(largest.token_ids))
+        self.inputs = StaticInputs(largest, largest.token_ids.device)
+        self.hidden = torch.empty_like(forward(largest))  # [most tokens, hidden_size]
         lora_choices = [False] if largest.lora_slots is None else [True, False]
         runs: dict[tuple[int, bool], Callable[[], None]] = {}
         for size in reversed(self.sizes):  # the largest first: the others fit in what it frees
             for with_lora in lora_choices:
-                run = partial(self._forward_into, forward, self._static_batch(size, with_lora))
-                run()  # compiling a kernel, or setting cuBLAS up, cannot be captured
+                batch = self.inputs.first(size, min(size, self.max_num_seqs), with_lora)
+                run = partial(self._forward_into, forward, batch)
+                run()  # compiling a kernel cannot be captured
                 runs[size, with_lora] = run
         self.graphs = dict(zip(runs, capture(list(runs.values()))))
 
-    def _static_batch(self, size: int, with_lora: bool) -> ForwardBatch:
-        """The first `size` sequences of the static buffers."""
-        static = self.static
-        lora_slots = None
-        if with_lora and static.lora_slots is not None:
-            lora_slots = static.lora_slots[:size]
-        return replace(
-            static,
-            token_ids=static.token_ids[:size],
-            positions=static.positions[:size],
-            slot_mapping=static.slot_mapping[:size],
-            query_starts=static.query_starts[: size + 1],
-            seq_lens=static.seq_lens[:size],
-            block_table=static.block_table[:size],
-            lora_slots=lora_slots,
-        )
-
     def _forward_into(self, forward: Callable[[ForwardBatch], Tensor], batch: ForwardBatch) -> None:
-        self.hidden[: len(batch.seq_lens)].copy_(forward(batch))
+        self.hidden[: len(batch.token_ids)].copy_(forward(batch))
 
     def fits(self, batch: ForwardBatch) -> bool:
-        return batch.max_query_len == 1 and len(batch.seq_lens) <= self.sizes[-1]
+        return batch.max_query_len <= self.max_query_len and len(batch.token_ids) <= self.sizes[-1]
 
     def replay(self, batch: ForwardBatch) -> Tensor:
-        static = self.static
-        count, table_width = batch.block_table.shape
-        static.token_ids[:count].copy_(batch.token_ids)
-        static.positions[:count].copy_(batch.positions)
-        static.slot_mapping[:count].copy_(batch.slot_mapping)
-        static.slot_mapping[count:].fill_(-1)
-        static.seq_lens[:count].copy_(batch.seq_lens)
-        static.seq_lens[count:].zero_()
-        static.block_table[:count, :table_width].copy_(batch.block_table)
-        if batch.lora_slots is not None and static.lora_slots is not None:
-            static.lora_slots[:count].copy_(batch.lora_slots)
-        size = min(size for size in self.sizes if size >= count)
+        """`batch` is what `inputs.load` has just returned."""
+        num_tokens = len(batch.token_ids)
+        size = min(size for size in self.sizes if size >= num_tokens)
         self.graphs[size, batch.lora_slots is not None].replay()
-        return self.hidden[:count]
+        return self.hidden[:num_tokens]

@@ -96,6 +96,7 @@ class Decoder:
             seq_lens=batch.seq_lens,
             block_table=batch.block_table,
             max_query_len=batch.max_query_len,
+            num_prompts=batch.num_prompts,
             query_shape=(len(batch.token_ids), self.num_heads, self.model_config.head_dim),
             keys=first_keys,
         )

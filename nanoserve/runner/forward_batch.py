@@ -59,6 +59,7 @@ class ForwardBatch:
     seq_lens: Tensor  # [num_seqs]: cached tokens plus this step's
     block_table: Tensor  # [num_seqs, most blocks]
     max_query_len: int
+    num_prompts: int  # sequences with too many tokens in this step to pass for a decode
     lora_slots: Tensor | None  # [num_tokens]: -1 for the base model
 
     # For the sampler.

@@ -14,6 +14,7 @@ from nanoserve.runner import cuda_graphs, sampler
 from nanoserve.runner.decoder import Decoder, KVCache
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.lora import allocate_lora_slots, fill_lora_slot
+from nanoserve.runner.upload import upload
 from nanoserve.runner.weights import Weights
 
 
@@ -35,6 +36,13 @@ class ModelRunner:
         self.block_bytes = model_config.num_layers * 2 * bytes_of_keys
 
     # A step.
+
+    def to_device(self, batch: ForwardBatch) -> ForwardBatch:
+        if self.graphs is not None and self.graphs.fits(batch):
+            return self.graphs.inputs.load(batch)
+        if self.device.type == "cpu":
+            return batch
+        return upload(batch, self.device)
 
     def run(self, batch: ForwardBatch) -> sampler.Sampled:
         if self.graphs is not None and self.graphs.fits(batch):
@@ -130,7 +138,7 @@ class ModelRunner:
         self.cache = list(zip(keys, values))
 
     def drop_cache(self) -> None:
-        self.graphs = None
+        self.drop_graphs()
         self.cache = []
 
     def can_use_graphs(self) -> bool:
@@ -140,6 +148,8 @@ class ModelRunner:
         # down while a graph holds its all-reduces, so a dead rank would leave the others hanging.
         return self.config.backend == "triton" and self.config.tensor_parallel_size == 1
 
+    def drop_graphs(self) -> None:
+        self.graphs = None
+
     def capture_graphs(self, largest: ForwardBatch) -> None:
-        self.graphs = None  # frees the memory of any old ones first
         self.graphs = cuda_graphs.DecodeGraphs(self.forward, largest)

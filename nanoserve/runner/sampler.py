@@ -89,7 +89,7 @@ def _penalise(logits: Tensor, penalties: Penalties, part: slice) -> None:
 def top_logprobs(logprobs: Tensor, tokens: Tensor) -> list[TokenLogprobs]:
     """Describe each logits row's sampled token, and its likeliest tokens."""
     own_logprobs = logprobs.gather(1, tokens[:, None])
-    vocab_ranks = (logprobs > own_logprobs).sum(dim=1) + 1
+    vocab_ranks = (logprobs > own_logprobs).sum(dim=1, dtype=torch.int32) + 1  # int64 is a big copy
     likeliest = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1])).indices
     token_ids = torch.cat([tokens[:, None], likeliest], dim=1)
     values = logprobs.gather(1, token_ids)

@@ -1,58 +1,70 @@
-"""Moves a ForwardBatch to the device in one copy, which the host need not wait for.
+"""Moves a ForwardBatch to the device in one copy.
 
 A copy costs about the same for ten bytes as for ten thousand, and a batch has a dozen tensors or
 more. So they are laid end to end in one buffer, and become views of its copy on the device.
 """
 
 from collections.abc import Iterator
-from dataclasses import is_dataclass
-from typing import Any
+from dataclasses import is_dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanoserve.runner.forward_batch import ForwardBatch
-
 ALIGNMENT = 16  # bytes; Triton compiles a new variant of a kernel for a tensor that is off this
+Batch = TypeVar("Batch")  # a ForwardBatch, or one of its parts
 
 
-def upload(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
+def upload(batch: Batch, device: torch.device) -> Batch:
+    """The host does not wait for this copy."""
+    if batch is None:
+        return batch
+    on_host = pack(batch, pinned=device.type == "cuda")
+    return unpack(on_host.to(device, non_blocking=True), like=batch)
+
+
+def pack(batch: Any, pinned: bool) -> Tensor:
+    """The bytes of all the batch's tensors. A GPU can fetch pinned memory by itself."""
     tensors = list(_tensors_in(batch))
-    starts = []
-    size = 0
+    buffer = torch.empty(sum(map(_room_for, tensors)), dtype=torch.uint8, pin_memory=pinned)
+    array = buffer.numpy()  # NumPy's small copies are quicker than PyTorch's
+    start = 0
     for tensor in tensors:
-        starts.append(size)
-        size += tensor.nbytes
-        size += -size % ALIGNMENT
+        array[start : start + tensor.nbytes] = tensor.cpu().numpy().ravel().view(np.uint8)
+        start += _room_for(tensor)
+    return buffer
 
-    on_host = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    host_bytes = on_host.numpy()  # NumPy's small copies are quicker than PyTorch's
-    for start, tensor in zip(starts, tensors):
-        host_bytes[start : start + tensor.nbytes] = tensor.numpy().ravel().view(np.uint8)
-    on_device = on_host.to(device, non_blocking=True)
 
+def unpack(buffer: Tensor, like: Batch) -> Batch:
+    """A batch whose tensors are views of a buffer that `pack` has laid out."""
     views = []
-    for start, tensor in zip(starts, tensors):
-        own_bytes = on_device[start : start + tensor.nbytes]
+    start = 0
+    for tensor in _tensors_in(like):
+        own_bytes = buffer[start : start + tensor.nbytes]
         views.append(own_bytes.view(tensor.dtype).view(tensor.shape))
-    return _with_tensors(batch, iter(views))
+        start += _room_for(tensor)
+    return _with_tensors(like, iter(views))
+
+
+def _room_for(tensor: Tensor) -> int:
+    padding = -tensor.nbytes % ALIGNMENT
+    return tensor.nbytes + padding
 
 
 def _tensors_in(part: Any) -> Iterator[Tensor]:
-    for value in vars(part).values():
-        if isinstance(value, Tensor):
-            yield value
-        elif is_dataclass(value):
+    if isinstance(part, Tensor):
+        yield part
+    elif is_dataclass(part):
+        for value in vars(part).values():
             yield from _tensors_in(value)
 
 
 def _with_tensors(part: Any, tensors: Iterator[Tensor]) -> Any:
     """A copy of `part` that has these tensors, in the order of `_tensors_in`."""
-    fields = dict(vars(part))
-    for name, value in fields.items():
-        if isinstance(value, Tensor):
-            fields[name] = next(tensors)
-        elif is_dataclass(value):
-            fields[name] = _with_tensors(value, tensors)
-    return type(part)(**fields)
+    if isinstance(part, Tensor):
+        return next(tensors)
+    if is_dataclass(part):
+        fields = {name: _with_tensors(value, tensors) for name, value in vars(part).items()}
+        return replace(part, **fields)  # type: ignore[type-var]
+    return part

@@ -17,6 +17,11 @@ def prompts(worker: TpModelWorker, lengths: list[int]) -> ForwardBatch:
     return _prepare(worker, _new_requests(worker, lengths, SamplingParams()))
 
 
+def decodes(worker: TpModelWorker, lengths: list[int]) -> ForwardBatch:
+    """Request i computes lengths[i] tokens: one of its own, and then drafts."""
+    return _prepare(worker, _with_drafts(_new_requests(worker, lengths, SamplingParams())))
+
+
 def heaviest_sampling(worker: TpModelWorker, num_logits_rows: list[int]) -> ForwardBatch:
     """Request i has num_logits_rows[i], a token's and its drafts', with every feature on."""
     vocab_size = worker.model_config.vocab_size
@@ -27,9 +32,7 @@ def heaviest_sampling(worker: TpModelWorker, num_logits_rows: list[int]) -> Forw
     allow_all = b"\xff" * 4 * math.ceil(vocab_size / 32)  # masks come in 32-bit words
 
     batch = replace(
-        _new_requests(worker, num_logits_rows, params),
-        new_token_ids=[[0] for _ in num_logits_rows],
-        draft_token_ids={i: [0] * (count - 1) for i, count in enumerate(num_logits_rows)},
+        _with_drafts(_new_requests(worker, num_logits_rows, params)),
         grammar_masks={i: [allow_all] * count for i, count in enumerate(num_logits_rows)},
     )
     forward_batch = _prepare(worker, batch)
@@ -57,6 +60,15 @@ def _new_requests(
             for i in ids
         ],
         new_block_ids=dict.fromkeys(ids, every_block_is_0),
+    )
+
+
+def _with_drafts(batch: ModelWorkerBatch) -> ModelWorkerBatch:
+    """Make drafts of all but the first of each request's tokens."""
+    return replace(
+        batch,
+        new_token_ids=[tokens[:1] for tokens in batch.new_token_ids],
+        draft_token_ids={i: tokens[1:] for i, tokens in enumerate(batch.new_token_ids)},
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanoserve.kernels.backend import LONGEST_DECODE
 from nanoserve.kernels.noise import noise_keys
 from nanoserve.runner.forward_batch import (
     ForwardBatch,
@@ -75,6 +76,7 @@ def gather(
         seq_lens=_tensor(num_computed + num_scheduled),
         block_table=_tensor(inputs.block_table[req_indices, : records["num_blocks"].max()]),
         max_query_len=int(num_scheduled.max()),
+        num_prompts=int(np.count_nonzero(num_scheduled > LONGEST_DECODE)),
         lora_slots=lora_slots,
         logits_indices=_tensor(logits_indices),
         sampling=_sampling_settings(logits_rows),

@@ -28,16 +28,17 @@ def peak_of(work: Callable[[], Any], device: torch.device) -> int:
         with Tracker() as tracker:
             work()
         return tracker.peak
-    before = torch.cuda.memory_allocated(device)
+    # Reserved bytes, not allocated ones: what the allocator cannot reuse is lost to the cache too.
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved(device)
     torch.cuda.reset_peak_memory_stats(device)
     work()
-    return torch.cuda.max_memory_allocated(device) - before
+    return torch.cuda.max_memory_reserved(device) - before
 
 
 def empty_cache(device: torch.device) -> None:
     """Freed memory stays with its allocator, PyTorch's or glibc's, until it is asked for."""
     if device.type == "cuda":
-        torch._C._cuda_clearCublasWorkspaces()  # one for each stream that a capture has used
         torch.cuda.empty_cache()
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)

@@ -11,7 +11,6 @@ from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.model_runner import ModelRunner
 from nanoserve.runner.sampler import Sampled
-from nanoserve.runner.upload import upload
 from nanoserve.worker.gather import gather
 from nanoserve.worker.input_batch import InputBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
@@ -42,7 +41,8 @@ class TpModelWorker:
                 self.runner.load_adapter(lora_slot, adapter)
         req_indices = self.input_batch.apply(batch)
         on_host = gather(self.input_batch, req_indices, batch, self.model_config.eos_token_ids)
-        return on_host if self.device.type == "cpu" else upload(on_host, self.device)
+        with self.on_device():
+            return self.runner.to_device(on_host)
 
     def run(self, batch: ForwardBatch) -> Sampled:
         with self.on_device():

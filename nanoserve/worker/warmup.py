@@ -5,6 +5,7 @@ at once, and often outweigh the model's activations. Measure the model alone, an
 under load, when the cache has taken their place.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ from nanoserve.runner import cuda_graphs
 from nanoserve.worker import dummy_batches, memory
 from nanoserve.worker.tp_worker import TpModelWorker
 
-GRAPH_MARGIN = 512 * 2**20  # bytes kept for CUDA graphs and for the allocator's rounding
+# Two estimates: what the driver keeps for a graph, and what a GPU's allocator loses to rounding.
+BYTES_PER_GRAPH = 4 * 2**20
+ALLOCATOR_MARGIN = 384 * 2**20
 FULL_SIZE_ON_CPU = False  # tests and lectures set this, to see what a GPU would do
 
 
@@ -58,7 +61,9 @@ def largest_step(worker: TpModelWorker) -> StepSize:
 
 def is_full_size(worker: TpModelWorker) -> bool:
     """A CPU has no fixed memory to fill, so it is spared the wait."""
-    return worker.device.type != "cpu" or FULL_SIZE_ON_CPU
+    if worker.device.type != "cpu":
+        return True
+    return FULL_SIZE_ON_CPU and worker.config.tensor_parallel_size == 1  # other ranks miss it
 
 
 def run_model(worker: TpModelWorker) -> None:
@@ -73,8 +78,7 @@ def run_model(worker: TpModelWorker) -> None:
 def run_sampler(worker: TpModelWorker) -> None:
     """The sampler at its worst: every logits row that a step can have, with every feature on."""
     step = largest_step(worker)
-    most_each = min(1 + worker.config.num_drafts, worker.max_model_len)
-    num_logits_rows = share_out(step.num_tokens, step.num_seqs, at_most=most_each)
+    num_logits_rows = share_out(step.num_tokens, step.num_seqs, at_most=longest_decode(worker))
     batch = dummy_batches.heaviest_sampling(worker, num_logits_rows)
     shape = sum(num_logits_rows), worker.model_config.hidden_size
     hidden = torch.zeros(shape, dtype=getattr(torch, worker.config.dtype), device=worker.device)
@@ -90,7 +94,9 @@ def size_cache(worker: TpModelWorker, model_peak: int, sampler_peak: int) -> Non
     config = worker.config
     block_bytes = worker.runner.block_bytes
     weight_bytes = worker.runner.weight_bytes()
-    margin = GRAPH_MARGIN if worker.device.type == "cuda" else 0
+    margin = graph_margin(worker, model_peak)
+    if worker.device.type == "cuda":
+        margin += ALLOCATOR_MARGIN
     room = memory.available(worker.device, config.gpu_memory_utilization, used=weight_bytes)
     left = max(0, room - model_peak - sampler_peak - margin)
     num_blocks = config.num_kv_blocks or left // block_bytes
@@ -138,7 +144,33 @@ def compile_kernels(worker: TpModelWorker) -> None:
         worker.runner.forward(dummy_batches.prompts(worker, lengths))
 
 
+def graph_sizes(worker: TpModelWorker) -> list[int]:
+    """A decode step has a token and its drafts for each request."""
+    if not worker.runner.can_use_graphs():
+        return []
+    most_tokens = worker.max_num_seqs * longest_decode(worker)
+    return cuda_graphs.buckets(min(most_tokens, worker.config.token_budget))
+
+
+def longest_decode(worker: TpModelWorker) -> int:
+    return min(1 + worker.config.num_drafts, worker.max_model_len)
+
+
+def graph_margin(worker: TpModelWorker, model_peak: int) -> int:
+    """Each graph takes some memory, and all share a pool that holds the largest's activations."""
+    sizes = graph_sizes(worker)
+    if not sizes:
+        return 0
+    num_graphs = 2 * len(sizes) if worker.config.enable_lora else len(sizes)
+    pool = model_peak * sizes[-1] // largest_step(worker).num_tokens
+    return num_graphs * BYTES_PER_GRAPH + 2 * pool  # twice, for its output and its fragments
+
+
 def capture_graphs(worker: TpModelWorker) -> None:
-    if worker.runner.can_use_graphs():
-        num_seqs = cuda_graphs.buckets(worker.max_num_seqs)[-1]
-        worker.runner.capture_graphs(dummy_batches.prompts(worker, lengths=[1] * num_seqs))
+    worker.runner.drop_graphs()  # a wake that failed may have left some
+    sizes = graph_sizes(worker)
+    if sizes:
+        num_seqs = min(worker.max_num_seqs, sizes[-1])
+        lengths = share_out(sizes[-1], num_seqs, at_most=longest_decode(worker))
+        largest = dummy_batches.decodes(worker, lengths)
+        worker.runner.capture_graphs(replace(largest, max_query_len=longest_decode(worker)))

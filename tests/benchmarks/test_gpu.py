@@ -1,11 +1,15 @@
 """End to end on a GPU, with made-up weights in Qwen3-0.6B's shapes. With --toy, interpreted."""
 
 import time
+from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanoserve import LLM
+from nanoserve.scheduler.ngram import NgramProposer
 from tests import tiny
 from tests.benchmarks import harness, peers
 
@@ -72,7 +76,30 @@ def test_nanoserve(benchmark, shapes, work, arm):
     report(benchmark, arm, work, figures | {"TB moved": moved / 1e12, "% of ceiling": 100 * share})
 
 
-def test_transformers(benchmark, shapes, work):
+@pytest.mark.parametrize("arm", ["speculative", "plain"])
+def test_speculation_at_batch_1(measure, shapes, toy, monkeypatch, arm):
+    """The goal on an H100: speculation wins.
+
+    Made-up weights cannot edit a program. So this model always says 7, and its drafts are right as
+    often as the real model's are on the editing workload, which gives 3.5 tokens a step.
+    """
+    drafts = cycle([[7, 7, 9, 9], [7, 7, 7, 9]])
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, ids: next(drafts))
+    work = [(tiny.prompt(8), 8)] if toy else [(tiny.prompt(150), 128)]
+    with engine(shapes, speculative_config={} if arm == "speculative" else None) as llm:
+        run = partial(harness.generate, llm, work, logit_bias={7: 100})
+        measure("gpu: one request that edits its prompt", arm, run)
+        assert bool(llm.stats().accepted_draft_tokens) == (arm == "speculative")
+
+
+@pytest.fixture
+def without_cudnn():
+    """On sm_90 SDPA prefers cuDNN, which makes a new plan for every length of the keys."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+def test_transformers(benchmark, shapes, work, without_cudnn):
     transformers = pytest.importorskip("transformers")
     modern = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
     with torch.device(tiny.DEVICE):
@@ -91,12 +118,12 @@ def test_transformers(benchmark, shapes, work):
 def test_sleep(measure, shapes, arm):
     engines = [engine(shapes)]
 
-    def cycle():
+    def once():
         if arm == "level 1":
             engines[0].sleep(), engines[0].wake_up()
         else:
             engines.pop().close()
             engines.append(engine(shapes))
 
-    measure("gpu: until ready to generate again", arm, cycle, rounds=1)
+    measure("gpu: until ready to generate again", arm, once, rounds=1)
     engines[0].close()

@@ -66,9 +66,10 @@ def paged(kernels, query_len, lengths):
     shape = len(lengths) * width, BLOCK, KV_HEADS, HEAD_DIM
     keys, values = (cache.normal_() for cache in kernels.new_cache(shape, query))
     table = torch.randperm(len(keys), device=DEVICE).int().view(-1, width)
+    num_prompts = len(lengths) if query_len > 1 else 0
     starts = torch.arange(0, len(query) + 1, query_len, device=DEVICE).int()
     plan = kernels.plan_attention(
-        starts, starts.new_tensor(lengths), table, query_len, query.shape, keys
+        starts, starts.new_tensor(lengths), table, query_len, num_prompts, query.shape, keys
     )
     return query, keys, values, plan, table
 

@@ -1,28 +1,35 @@
-"""What only a GPU can show. Needs no network and no model files."""
+"""What only a GPU can show. Needs no network and no model files.
+
+Every line here also runs on a CPU, with --toy, so that only the GPU's own behaviour is untried.
+"""
 
 import pytest
 import torch
 
-from nanoserve import LLM, SamplingParams
+from nanoserve import SamplingParams
 from nanoserve.runner.cuda_graphs import DecodeGraphs
+from nanoserve.scheduler.ngram import NgramProposer
+from nanoserve.worker import warmup
 from tests import tiny
 
-pytestmark = [pytest.mark.gpu, tiny.needs_gpu]
+pytestmark = [pytest.mark.gpu, tiny.needs_triton]
 PROMPTS = [tiny.prompt(5 + 17 * i, i) for i in range(12)]
 PARAMS = [tiny.greedy(4 + 2 * i) for i in range(12)]  # the batch shrinks through every bucket
-needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-def logits(folder, lora=None, **options):
-    options = {
-        "device": "cuda",
-        "dtype": "float32",
-        "num_kv_blocks": 200,
-        "max_num_seqs": 12,
-    } | options
-    with tiny.engine(folder, enable_lora=lora is not None, **options) as llm:
+def engine(machine, folder, **options):
+    basics = {"device": machine.device, "backend": "triton", "max_num_seqs": machine.size(12, 3)}
+    return tiny.engine(folder, **basics | options)
+
+
+def logits(machine, folder, lora=None, **options):
+    """Every arm has one token budget. With another, its logits rows would come in another order."""
+    count = machine.size(12, 3)
+    basics = {"dtype": "float32", "num_kv_blocks": 200, "enable_lora": lora is not None}
+    basics["max_num_batched_tokens"] = machine.size(512, 32)
+    with engine(machine, folder, **basics | options) as llm:
         seen = tiny.record_logits(llm)
-        tiny.tokens(llm, PROMPTS, PARAMS, lora)
+        tiny.tokens(llm, PROMPTS[:count], PARAMS[:count], lora and lora[:count])
     return torch.cat(seen)
 
 
@@ -31,72 +38,88 @@ def assert_same(actual, expected):
 
 
 @pytest.fixture
-def dummy(tmp_path):
-    return tiny.save_config(tmp_path, **tiny.QWEN3_06B | {"num_hidden_layers": 4})
+def replays(monkeypatch):
+    """The longest query of each step that is replayed."""
+    replays, replay = [], DecodeGraphs.replay
+
+    def note(graphs, batch):
+        replays.append(batch.max_query_len)
+        return replay(graphs, batch)
+
+    monkeypatch.setattr(DecodeGraphs, "replay", note)
+    return replays
 
 
-def test_graphs_equal_eager_and_the_cpu(tmp_path, monkeypatch):
-    folder, replays, replay = tiny.save_config(tmp_path), [], DecodeGraphs.replay
-    monkeypatch.setattr(DecodeGraphs, "replay", lambda *args: replays.append(1) or replay(*args))
-    with_graphs = logits(folder, load_format="dummy")
-    assert len(replays) >= 20
-    for options in {"enforce_eager": True}, {"backend": "torch"}, {"device": "cpu"}:
-        assert_same(with_graphs, logits(folder, load_format="dummy", **options))
+@pytest.fixture
+def dummy(machine, tmp_path):
+    return tiny.save_config(tmp_path, **machine.shape)
 
 
-def test_adapters_in_graphs_and_drafts(request):
+def test_graphs_equal_eager_and_the_cpu(machine, tmp_path, replays):
+    folder = tiny.save_config(tmp_path)
+    with_graphs = logits(machine, folder, load_format="dummy")
+    assert len(replays) >= machine.size(20, 5)
+    on_a_cpu = {"device": "cpu", "backend": "torch"}
+    for options in {"enforce_eager": True}, {"backend": "torch"}, on_a_cpu:
+        assert_same(with_graphs, logits(machine, folder, load_format="dummy", **options))
+
+
+@pytest.mark.parametrize("drafts", [None, tiny.DRAFTS], ids=["plain", "drafts"])
+def test_adapters_and_drafts_in_graphs(machine, request, replays, monkeypatch, drafts):
     pytest.importorskip("peft")
-    folder, loras = (
-        request.getfixturevalue("folder"),
-        [None, *request.getfixturevalue("adapters")] * 3,
-    )
-    for options in {}, {"speculative_config": tiny.DRAFTS}:
-        options["max_num_batched_tokens"] = 512
-        assert_same(
-            logits(folder, loras, **options), logits(folder, loras, device="cpu", **options)
-        )
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, ids: ids[: len(ids) % 5])
+    folder = request.getfixturevalue("folder")
+    loras = [None, *request.getfixturevalue("adapters")] * 3
+    ours = logits(machine, folder, loras, speculative_config=drafts)
+    assert max(replays) > 1 if drafts else max(replays) == 1
+    on_a_cpu = {"device": "cpu", "backend": "torch", "speculative_config": drafts}
+    assert_same(ours, logits(machine, folder, loras, **on_a_cpu))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral"])
-def test_logits_against_transformers(tmp_path, family):
+def test_logits_against_transformers(machine, tmp_path, family):
     pytest.importorskip("transformers")
-    folder = tiny.save_model(tmp_path, family)
-    with tiny.engine(folder, device="cuda", dtype="float32", num_kv_blocks=20) as llm:
-        tiny.assert_matches(llm, tiny.reference(folder), tiny.prompt(100), tolerance=2e-4)
-    with tiny.engine(folder, device="cuda", num_kv_blocks=20) as llm, torch.no_grad():
+    folder, count = tiny.save_model(tmp_path, family), machine.size(8, 2)
+    options = {"num_kv_blocks": 20, "max_num_seqs": 1, "max_num_batched_tokens": 128}
+    prompt = tiny.prompt(machine.size(100, 20))
+    with engine(machine, folder, dtype="float32", **options) as llm:
+        tiny.assert_matches(llm, tiny.reference(folder), prompt, count, tolerance=2e-4)
+    with engine(machine, folder, dtype=machine.size("auto", "float16"), **options) as llm:
         seen, dtype = tiny.record_logits(llm), llm.engine.worker.runner.dtype
-        ids = torch.tensor([PROMPTS[5] + tiny.tokens(llm, PROMPTS[5], tiny.greedy(8))[0][:-1]])
-        exact = tiny.reference(folder)(ids).logits[0, -8:]
-        theirs = tiny.reference(folder).to("cuda", dtype)(ids.cuda()).logits[0, -8:].cpu()
+        ids = torch.tensor([prompt + tiny.tokens(llm, prompt, tiny.greedy(count))[0][:-1]])
+    with torch.no_grad():
+        exact = tiny.reference(folder)(ids).logits[0, -count:]
+        in_half = tiny.reference(folder).to(machine.device, dtype)
+        theirs = in_half(ids.to(machine.device)).logits[0, -count:].cpu()
     # In half precision, our error is no worse than twice that of transformers.
     assert (torch.cat(seen) - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
 
 
-def test_the_worst_load_needs_no_more_memory_than_warm_up_left(dummy):
-    with LLM(dummy, load_format="dummy", max_model_len=512, speculative_config=tiny.DRAFTS) as llm:
-        torch.cuda.reset_peak_memory_stats()
-        options = {
-            "top_k": 50,
-            "top_p": 0.9,
-            "logprobs": 20,
-            "presence_penalty": -2,
-            "max_tokens": 12,
-        }
-        prompts = [tiny.prompt(20, i) * 10 for i in range(300)]
-        tiny.tokens(llm, prompts, SamplingParams(logit_bias={7: 30}, **options))
+def test_the_worst_load_needs_no_more_memory_than_warm_up_left(machine, dummy, monkeypatch):
+    monkeypatch.setattr(warmup, "FULL_SIZE_ON_CPU", True)
+    before = machine.held()
+    options = {"load_format": "dummy", "speculative_config": tiny.DRAFTS}
+    options |= {"max_model_len": machine.size(512, 32), "max_num_seqs": machine.size(256, 2)}
+    options |= machine.size({}, {"max_num_batched_tokens": 16, "gpu_memory_utilization": 0.01})
+    params = SamplingParams(
+        top_k=50, top_p=0.9, logprobs=20, presence_penalty=-2, max_tokens=12, logit_bias={7: 30}
+    )
+    prompts = [tiny.prompt(machine.size(200, 6), i) for i in range(machine.size(300, 3))]
+    with engine(machine, dummy, **options) as llm:
+        peak = machine.peak_during(lambda: tiny.tokens(llm, prompts, params))
         assert llm.stats().accepted_draft_tokens
-        assert torch.cuda.max_memory_reserved() <= 0.9 * torch.cuda.mem_get_info()[1]
+        assert 0.5 * machine.allowance(llm) < peak - before <= machine.allowance(llm)
 
 
-def test_sleep_gives_everything_back_fifty_times(dummy):
-    torch.cuda.empty_cache()
-    before, asleep = torch.cuda.memory_reserved(), []
-    with LLM(dummy, load_format="dummy", max_num_seqs=4, gpu_memory_utilization=0.3) as llm:
+def test_sleep_gives_everything_back_again_and_again(machine, dummy):
+    before, asleep = machine.held(), []
+    options = {"load_format": "dummy", "max_num_seqs": 2, "max_num_batched_tokens": 16}
+    with engine(machine, dummy, gpu_memory_utilization=machine.size(0.3, 0.03), **options) as llm:
         expected = tiny.tokens(llm, PROMPTS[0], PARAMS[0])
-        for _ in range(50):
-            awake = torch.cuda.memory_reserved() - before
+        for _ in range(machine.size(50, 2)):
+            awake = machine.held() - before
             llm.sleep()
-            asleep.append(torch.cuda.memory_reserved() - before)
+            asleep.append(machine.held() - before)
             assert asleep[-1] < 0.05 * awake
             llm.wake_up()
             assert tiny.tokens(llm, PROMPTS[0], PARAMS[0]) == expected
@@ -105,8 +128,10 @@ def test_sleep_gives_everything_back_fifty_times(dummy):
         assert tiny.tokens(llm, PROMPTS[0], PARAMS[0]) == expected
 
 
-@needs_two
-@pytest.mark.parametrize("options", [{"device": "cuda:1"}, {"tensor_parallel_size": 2}], ids=str)
-def test_a_second_gpu(tmp_path, options):
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
+@pytest.mark.parametrize("use", ["the second alone", "two ranks"])
+def test_a_second_gpu(machine, tmp_path, use):
     folder = tiny.save_config(tmp_path)
-    assert_same(logits(folder, load_format="dummy", **options), logits(folder, load_format="dummy"))
+    options = {"tensor_parallel_size": 2} if "ranks" in use else {"device": machine.second_device}
+    expected = logits(machine, folder, load_format="dummy")
+    assert_same(logits(machine, folder, load_format="dummy", **options), expected)

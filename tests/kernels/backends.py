@@ -33,7 +33,7 @@ def on_tensors(name):
         return call
 
     def plan_attention(*args):
-        return backend.plan_attention(*args[:5], backend.from_tensor(args[5]), *args[6:])
+        return backend.plan_attention(*args[:6], backend.from_tensor(args[6]), *args[7:])
 
     def pack(weight):
         packed = backend.pack(weight)

@@ -15,7 +15,7 @@ import torch
 
 from nanoserve import SamplingParams
 from nanoserve.engine import engine
-from nanoserve.kernels import attention, backend, sampling
+from nanoserve.kernels import attention_plan, backend, sampling
 from nanoserve.runner import linear, model_runner
 from nanoserve.worker import warmup
 from tests import tiny
@@ -35,7 +35,7 @@ def pretend(capability, dtype):
     """No kernel runs, so values mean nothing: skip the weights and the matrix products too."""
     resolve, sample = engine.resolve, sampling.sample
     backend._start_interpreter = lambda: None
-    attention.describe_chip = lambda device: (capability // 10, PROCESSORS)
+    attention_plan.describe_chip = lambda device: (capability // 10, PROCESSORS)
     engine.resolve = lambda *args: replace(resolve(*args), dtype=dtype)
     warmup.FULL_SIZE_ON_CPU = True
     sampling.sample = lambda *args: sample(*args).fill_(5)
@@ -59,8 +59,8 @@ def main(capability, dtype, head_dims=SHAPES, fault=None):
     if fault == "skip a variant":
         warmup.compile_kernels = lambda worker: None
     if fault == "huge tiles":
-        plan = attention.plan_attention
-        attention.plan_attention = lambda *args: plan(*args)._replace(tile_columns=512)
+        plan = attention_plan.plan_attention
+        attention_plan.plan_attention = lambda **named: plan(**named)._replace(tile_columns=512)
     for head_dim in head_dims:
         with tempfile.TemporaryDirectory() as folder:
             shape = tiny.QWEN3_06B | SHAPES[head_dim] | {"head_dim": head_dim}

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nanoserve.kernels.backend import LONGEST_DECODE
 from tests.kernels import oracles
 from tests.tiny import DEVICE
 
@@ -31,8 +32,9 @@ def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_
     query_lens, seq_lens = torch.tensor(lengths, device=DEVICE).T
     starts = torch.cat([query_lens[:1] * 0, query_lens.cumsum(0)]).int()
     query = torch.cat(queries)
+    num_prompts = int((query_lens > LONGEST_DECODE).sum())
     plan = kernels.plan_attention(
-        starts, seq_lens.int(), table, int(query_lens.max()), query.shape, keys
+        starts, seq_lens.int(), table, int(query_lens.max()), num_prompts, query.shape, keys
     )
     return (query, keys, values, plan), torch.cat(expected)
 
@@ -62,10 +64,20 @@ def test_a_group_wider_than_a_tile(kernels):
 @pytest.mark.parametrize("processors", [1, 8, 132])
 def test_decode_and_drafts_with_and_without_split_kv(kernels, dtype, processors, monkeypatch):
     if kernels.name == "triton":
-        monkeypatch.setattr("nanoserve.kernels.attention.describe_chip", lambda _: (7, processors))
+        monkeypatch.setattr(
+            "nanoserve.kernels.attention_plan.describe_chip", lambda _: (7, processors)
+        )
     # With 66 tokens and 5 queries, the first query sees nothing at all of the last split.
     plan = check(kernels, [(1, 300), (5, 66), (1, 2)], dtype)
-    assert kernels.name != "triton" or plan.num_splits == {1: 1, 8: 5, 132: 16}[processors]
+    assert (
+        kernels.name != "triton" or plan.launches[0].num_splits == {1: 1, 8: 5, 132: 16}[processors]
+    )
+
+
+@pytest.mark.parametrize("lengths", [MIXED, [(1, 90), (40, 40)], [(20, 20), (9, 50)]], ids=str)
+def test_split_decodes_beside_prompts(kernels, lengths, monkeypatch):
+    monkeypatch.setattr("nanoserve.kernels.attention_plan.describe_chip", lambda _: (7, 8))
+    check(kernels, lengths, torch.float32)
 
 
 def test_a_page_beyond_element_two_to_the_31(kernels):
@@ -80,6 +92,6 @@ def test_a_page_beyond_element_two_to_the_31(kernels):
     slots, cos = last * 16 + torch.arange(5, device=DEVICE), torch.ones(5, 1, 64, device=DEVICE)
     query = kernels.rope_and_write_kv(qkv, cos, cos * 0, slots, keys, values, None, 0.0)
     tables = (torch.tensor(t, dtype=torch.int32, device=DEVICE) for t in ([0, 5], [5], [[last]]))
-    plan = kernels.plan_attention(*tables, 5, query.shape, keys)
+    plan = kernels.plan_attention(*tables, 5, 0, query.shape, keys)
     out = kernels.paged_attention(query, keys, values, plan)
     oracles.assert_close(out, oracles.attention(*qkv.split([2, 1, 1], 1)))

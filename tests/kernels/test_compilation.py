@@ -15,6 +15,7 @@ JOBS = {
     "sm_89": (89, "float16", {}),
     "sm_90": (90, "bfloat16", {}),
     "sm_89 fp32": (89, "float32", {"head_dims": [256]}),
+    "sm_75 fp32": (75, "float32", {"head_dims": [256]}),  # all of a T4's shared memory
     "skip a variant": (90, "bfloat16", {"head_dims": [128], "fault": "skip a variant"}),
     "huge tiles": (90, "bfloat16", {"head_dims": [128], "fault": "huge tiles"}),
 }
@@ -60,6 +61,11 @@ def test_on_sm_90_attention_has_tensor_cores_and_16_byte_loads(reports):
         assert kernel["tensor_cores"], kernel
         assert kernel["tile_copies"] >= 2 and kernel["wide_copies"], kernel
         assert not kernel["narrow_loads"], kernel
+
+
+def test_on_sm_90_a_prompts_loop_keeps_loads_in_flight(reports):
+    kernels = [k for k in reports["sm_90"].result()["kernels"] if "wgmma" in k["tensor_cores"]]
+    assert len(kernels) == 5 and all(kernel["loads_in_flight"] > 0 for kernel in kernels), kernels
 
 
 def test_the_gate_catches_a_variant_that_start_up_skipped(reports):

@@ -68,7 +68,7 @@ def test_an_argument_that_a_lab_adds_goes_to_the_reference(monkeypatch):
     assert numba_backend.sample(torch.eye(3)[1:2], *settings, extra="used") == "used"
 
     plan_attention = reference.plan_attention
-    monkeypatch.setattr(reference, "plan_attention", lambda *args: plan_attention(*args[:6]))
+    monkeypatch.setattr(reference, "plan_attention", lambda *args: plan_attention(*args[:7]))
     kernels = on_tensors("numba")
     with_window = SimpleNamespace(**vars(kernels))
     with_window.plan_attention = lambda *args: kernels.plan_attention(*args, 24)

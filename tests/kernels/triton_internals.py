@@ -3,7 +3,9 @@
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -58,6 +60,47 @@ def count_loads(monkeypatch, tensors):
     return loads
 
 
+def record_loads(monkeypatch):
+    """A list that gains a `Loads` for each interpreted launch."""
+    builder, launches = interpreter.InterpreterBuilder, []
+
+    def note_launch(launch, kernel, args, kwargs):
+        launches.append(Loads(kernel.fn.__name__, kwargs, defaultdict(list)))
+        launch(kernel, *args, **kwargs)
+
+    def recorded(self, pointers, mask, *args, load=builder.create_masked_load):
+        used = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+        itemsize = pointers.get_element_ty().primitive_bitwidth // 8
+        launches[-1].by_program[self.grid_idx].append((used, itemsize))
+        return load(self, pointers, mask, *args)
+
+    intercept_launches(monkeypatch, note_launch)
+    monkeypatch.setattr(builder, "create_masked_load", recorded)
+    return launches
+
+
+class Loads(NamedTuple):
+    kernel: str
+    constants: dict
+    by_program: dict  # each load's addresses, and the size of what lies at one
+
+    def total_bytes(self):
+        return sum(len(used) * size for own in self.by_program.values() for used, size in own)
+
+    def distinct_bytes(self):
+        loads = [load for own in self.by_program.values() for load in own]
+        by_size = {size: [used for used, s in loads if s == size] for _, size in loads}
+        return sum(size * len(np.unique(np.concatenate(used))) for size, used in by_size.items())
+
+    def longest_walk(self, tensor):
+        """The most loads from `tensor` that any one program makes."""
+        start, stop = _span(tensor)
+        return max(
+            sum(len(used) > 0 and start <= used[0] < stop for used, _ in own)
+            for own in self.by_program.values()
+        )
+
+
 def _span(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
@@ -97,6 +140,13 @@ class StandInDriver:
         return 0
 
 
+def _loads_in_flight(ir):
+    """The fewest groups of copies that any wait inside the loop leaves unfinished."""
+    loop = re.search(r"(?s)scf\.for.*scf\.yield", ir)
+    waits = re.findall(r"async_wait.*?num = (\d+)", loop[0]) if loop else []
+    return min(map(int, waits), default=0)
+
+
 def describe(kernel):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
@@ -111,6 +161,7 @@ def describe(kernel):
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
         # K and V are the only tiles that are copied straight to shared memory, ahead of their use.
         "tile_copies": len(re.findall(r"async_copy_global_to_local.*x!tt.ptr<b?f16>", ir)),
+        "loads_in_flight": _loads_in_flight(ir),
         "wide_copies": len(re.findall(r"cp\.async\.cg\.shared\.global.*0x10", ptx)),
         "narrow_loads": len(re.findall(r"ld\.global\S*\.[bu]16\b", ptx)),
     }
