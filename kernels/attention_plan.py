@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanoserve.kernels.sizes import next_power_of_2
+from nanoserve.kernels.sizes import cdiv, next_power_of_2
 
 MAX_SPLITS = 16
 
@@ -74,7 +74,10 @@ def plan_attention(
     if most_decodes > 0:
         is_decode = (query_lens > 0) & ~is_prompt  # a graph's padding has no queries
         tiles = _assign_tiles(counts=is_decode.int(), num_tiles=most_decodes)
-        splits_to_fill_the_chip = 4 * processors // (most_decodes * num_kv_heads)
+        likely_decodes = most_decodes
+        if max_query_len <= longest_decode:  # with drafts, a graph has room for many more of them
+            likely_decodes = cdiv(num_tokens, max_query_len)
+        splits_to_fill_the_chip = 4 * processors // (likely_decodes * num_kv_heads)
         num_splits = max(1, min(MAX_SPLITS, splits_to_fill_the_chip))
         launches.append(Launch(*tiles, decode_rows, num_splits=num_splits, num_stages=3))
 

@@ -5,8 +5,9 @@ each of a few numbers of tokens, and a step is padded up to the next. Which sequ
 belongs to is only data, so the same graphs serve steps with and without speculative tokens.
 """
 
+import gc
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,35 +30,40 @@ def can_capture(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@cache
-def _capture_stream(device_index: int) -> Any:
-    """cuBLAS keeps a workspace for each stream that it has met, so all our captures share one.
+def new_stream(device: torch.device) -> Any:
+    """An engine captures on one stream of its own, for all its life.
 
-    Freeing those workspaces is process-wide, and would take them from a trainer's own graphs too.
+    cuBLAS keeps a workspace for each stream, so a new stream for each capture would leak them. And
+    a graph's end may free its stream's workspace, so two engines must not share one.
     """
-    stream = torch.cuda.Stream(device_index)
-    with torch.cuda.stream(stream):  # so that the workspace is made now, outside any graph's pool
-        matrix = torch.ones(16, 16, device=f"cuda:{device_index}")
-        matrix @ matrix
-    stream.synchronize()
-    return stream
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
 
 
-def capture(runs: list[Callable[[], None]]) -> list[Any]:
+def capture(runs: list[Callable[[], None]], stream: Any) -> list[Any]:
     """A graph for each run, all in one pool of working memory."""
+    with torch.cuda.stream(stream):  # so that the workspace is made now, outside that pool
+        matrix = torch.ones(16, 16, device=stream.device)
+        torch.mm(matrix, matrix)
     pool = torch.cuda.graph_pool_handle()
-    stream = _capture_stream(torch.cuda.current_device())
     graphs = []
-    for run in runs:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            run()
-        graphs.append(graph)
+    was_collecting = gc.isenabled()
+    gc.disable()  # or it might close a forgotten engine, whose graphs must not end in mid-capture
+    try:
+        for run in runs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                run()
+            graphs.append(graph)
+    finally:
+        if was_collecting:
+            gc.enable()
     return graphs
 
 
 class DecodeGraphs:
-    def __init__(self, forward: Callable[[ForwardBatch], Tensor], largest: ForwardBatch) -> None:
+    def __init__(
+        self, forward: Callable[[ForwardBatch], Tensor], largest: ForwardBatch, stream: Any
+    ) -> None:
         """Capture `forward`, for decode steps up to the size of `largest`."""
         self.max_num_seqs = len(largest.seq_lens)
         self.max_query_len = largest.max_query_len
@@ -72,7 +78,7 @@ class DecodeGraphs:
                 run = partial(self._forward_into, forward, batch)
                 run()  # compiling a kernel cannot be captured
                 runs[size, with_lora] = run
-        self.graphs = dict(zip(runs, capture(list(runs.values()))))
+        self.graphs = dict(zip(runs, capture(list(runs.values()), stream)))
 
     def _forward_into(self, forward: Callable[[ForwardBatch], Tensor], batch: ForwardBatch) -> None:
         self.hidden[: len(batch.token_ids)].copy_(forward(batch))

@@ -27,7 +27,8 @@ def upload(batch: Batch, device: torch.device) -> Batch:
 def pack(batch: Any, pinned: bool) -> Tensor:
     """The bytes of all the batch's tensors. A GPU can fetch pinned memory by itself."""
     tensors = list(_tensors_in(batch))
-    buffer = torch.empty(sum(map(_room_for, tensors)), dtype=torch.uint8, pin_memory=pinned)
+    size = sum(map(_room_for, tensors))
+    buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
     array = buffer.numpy()  # NumPy's small copies are quicker than PyTorch's
     start = 0
     for tensor in tensors:

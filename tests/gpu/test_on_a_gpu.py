@@ -128,6 +128,14 @@ def test_sleep_gives_everything_back_again_and_again(machine, dummy):
         assert tiny.tokens(llm, PROMPTS[0], PARAMS[0]) == expected
 
 
+def test_closing_one_engine_leaves_the_graphs_of_another_whole(machine, dummy):
+    options = {"load_format": "dummy", "max_num_seqs": 1, "num_kv_blocks": 9}
+    with engine(machine, dummy, **options) as kept:
+        with engine(machine, dummy, **options) as closed:
+            expected = tiny.tokens(closed, PROMPTS[0], PARAMS[0])
+        assert tiny.tokens(kept, PROMPTS[0], PARAMS[0]) == expected
+
+
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
 @pytest.mark.parametrize("use", ["the second alone", "two ranks"])
 def test_a_second_gpu(machine, tmp_path, use):

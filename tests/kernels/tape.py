@@ -60,5 +60,5 @@ def use_tapes(monkeypatch):
             recording[0].entries.append((launch, (kernel, *args), kwargs, None))
 
     intercept_launches(monkeypatch, note_launch)
-    monkeypatch.setattr(cuda_graphs, "capture", lambda runs: list(map(record, runs)))
+    monkeypatch.setattr(cuda_graphs, "capture", lambda runs, stream: list(map(record, runs)))
     monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)

@@ -70,7 +70,7 @@ def test_decode_and_drafts_with_and_without_split_kv(kernels, dtype, processors,
     # With 66 tokens and 5 queries, the first query sees nothing at all of the last split.
     plan = check(kernels, [(1, 300), (5, 66), (1, 2)], dtype)
     assert (
-        kernels.name != "triton" or plan.launches[0].num_splits == {1: 1, 8: 5, 132: 16}[processors]
+        kernels.name != "triton" or plan.launches[0].num_splits == {1: 1, 8: 8, 132: 16}[processors]
     )
 
 
