@@ -1,25 +1,35 @@
 """nanoserve: an LLM inference engine to read in an afternoon. Start at docs/00-map.md."""
 
-from pathlib import Path as _Path
+import importlib
+import os
 from typing import TYPE_CHECKING, Any
-
-from nanoserve.options.lora_request import LoRARequest
-from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from nanoserve.llm import LLM
+    from nanoserve.options.lora_request import LoRARequest
+    from nanoserve.options.outputs import CompletionOutput, RequestOutput
+    from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
 
-__all__ = ["LLM", "LoRARequest", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "LoRARequest",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "RequestOutput",
+    "CompletionOutput",
+]
+_HOMES = "options.sampling_params", "options.outputs", "options.lora_request", "llm"
 
 # nanoserve/kernels is a link to ../kernels. A clone without links (Windows) has a file there.
-if not _Path(__file__).with_name("kernels").is_dir():
-    __path__.append(str(_Path(__file__).parent.parent))
+if not os.path.isdir(os.path.join(__path__[0], "kernels")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 
 def __getattr__(name: str) -> Any:
-    """`LLM` is imported on first use, so that the scheduler can be imported without torch."""
-    if name != "LLM":
-        raise AttributeError(f"module 'nanoserve' has no attribute {name!r}")
-    from nanoserve.llm import LLM
-
-    return LLM
+    """Import on first use. So the scheduler needs no torch, and the command starts at once."""
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"nanoserve.{home}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module 'nanoserve' has no attribute {name!r}")

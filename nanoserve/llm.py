@@ -1,5 +1,6 @@
 """The public face: vLLM's `LLM`, as loops around `Engine.step`."""
 
+import inspect
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from nanoserve.engine.completion import ParentRequest
 from nanoserve.engine.engine import Engine
 from nanoserve.engine.input_processor import Prompt
 from nanoserve.loading.tokenizer import Tokenizer
-from nanoserve.options.checks import check, check_list, naming
+from nanoserve.options.checks import check, check_list, check_names, naming
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.outputs import RequestOutput, Stats
@@ -61,11 +62,21 @@ class LLM:
         lora_request: Adapters = None,
         add_generation_prompt: bool = True,
         chat_template_kwargs: dict[str, Any] | None = None,
+        chat_template: str | None = None,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        **unknown: Any,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
+        check_names("chat", unknown, known=list(inspect.signature(self.chat).parameters)[:-1])
         check("messages", messages, list)
         conversations = messages if messages and isinstance(messages[0], list) else [messages]
-        options = {"add_generation_prompt": add_generation_prompt}
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template": chat_template,
+            "tools": tools,
+        }
         options |= check("chat_template_kwargs", chat_template_kwargs or {}, dict)
         prompts = []
         for i, conversation in enumerate(conversations):
@@ -81,6 +92,8 @@ class LLM:
         parent = self.engine.make_request("0", prompt, sampling_params, streamed=True)
         if len(parent.completions) > 1:
             raise ValueError("stream yields one text, so n must be 1. Use generate for more.")
+        if sampling_params is not None and not sampling_params.detokenize:
+            raise ValueError("stream yields text. Drop detokenize=False.")
         return self._pieces(parent)
 
     def _pieces(self, parent: ParentRequest) -> Iterator[str]:

@@ -19,7 +19,14 @@ def llm(folder):
 
 
 def test_only_the_public_names_are_exported():
-    assert nanoserve.__all__ == ["LLM", "LoRARequest", "SamplingParams", "StructuredOutputsParams"]
+    assert nanoserve.__all__ == [
+        "LLM",
+        "LoRARequest",
+        "SamplingParams",
+        "StructuredOutputsParams",
+        "RequestOutput",
+        "CompletionOutput",
+    ]
 
 
 def test_every_form_of_prompt(llm):
@@ -67,9 +74,9 @@ def test_an_aborted_id_can_be_used_again_at_once(folder, solo):
 
 
 def test_errors_speak_of_what_the_user_typed(folder, llm):
-    with pytest.raises(TypeError, match="^LLM does not take 'trust_remote_code'"):
-        tiny.engine(folder, trust_remote_code=True)
-    with pytest.raises(TypeError, match="'prompt_logprobs'. It takes"):
+    with pytest.raises(TypeError, match="^LLM does not take 'colour'. It takes"):
+        tiny.engine(folder, colour=True)
+    with pytest.raises(TypeError, match="'prompt_logprobs'. It is an option of vLLM's"):
         SamplingParams(prompt_logprobs=1)
     messages = [{"role": "user", "content": "hello"}]
     for name in "add_generation_prompt", "chat_template_kwargs":

@@ -50,7 +50,7 @@ def test_the_tests_mirror_the_package():
 
 
 def test_the_public_names():
-    assert nanoserve.__all__ == ["LLM", "LoRARequest", "SamplingParams", "StructuredOutputsParams"]
+    assert [getattr(nanoserve, name).__name__ for name in nanoserve.__all__] == nanoserve.__all__
     assert not (tiny.ROOT / "kernels/__init__.py").exists()
 
 

@@ -6,7 +6,7 @@ from os.path import commonprefix
 
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.runner.forward_batch import ForwardBatch
-from nanoserve.runner.sampler import Sampled
+from nanoserve.runner.sampler import BROKEN_LOGITS, Sampled
 from nanoserve.scheduler.block_pool import BlockPool
 from nanoserve.scheduler.request import Request
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
@@ -35,7 +35,8 @@ def explain(
     _show("ScheduleBatch", _decisions(schedule_batch, sampled))
     _show("ModelWorkerBatch", _changes(worker_batch))
     _show("ForwardBatch", _shapes(forward_batch))
-    _show("sampled", [repr(tokenizer.decode_continuation([token])) for token in sampled.token_ids])
+    tokens = [token for token in sampled.token_ids if token != BROKEN_LOGITS]
+    _show("sampled", [repr(tokenizer.decode_continuation([token])) for token in tokens])
     _show("blocks", [_map(scheduler.pool, schedule_batch), f"{scheduler.pool.num_free} free"])
 
 

@@ -1,12 +1,14 @@
 """The user's side of a request: its text, its logprobs, and when it is finished."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nanoserve.engine.detokenizer import Detokenizer
+from nanoserve.engine.detokenizer import Detokenizer, Spelling
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.outputs import CompletionOutput, Logprob, RequestOutput
-from nanoserve.runner.sampler import TokenLogprobs
+from nanoserve.runner.sampler import BROKEN_LOGITS, TokenLogprobs
 from nanoserve.scheduler.request import Request
+
+NOT_FINITE = "the logits are not finite: the weights hold NaN, or float16 overflowed"
 
 
 class Completion:
@@ -31,6 +33,8 @@ class Completion:
         self.rebuild()
 
     def commit(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        if token == BROKEN_LOGITS:
+            return self.finish("abort", NOT_FINITE)
         if logprobs is not None:
             self.logprobs.append(self._describe(logprobs))
         self._account_for(token, position=len(self.request.token_ids))
@@ -43,6 +47,7 @@ class Completion:
         self.stop_reason: str | int | None = None
         self.cumulative_logprob = 0.0
         self.detokenizer = Detokenizer(self.tokenizer, request.params)
+        self.spelling = Spelling(self.tokenizer) if request.params.logprobs is not None else None
         num_generated = len(request.token_ids) - request.num_prompt_tokens
         del self.logprobs[num_generated:]
         if request.matcher:
@@ -52,6 +57,7 @@ class Completion:
 
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         self.detokenizer.update(last=True)
+        self.request.proposer = None  # its index is large, and a Request outlives its reply
         self.stop_reason = stop_reason
         self.finish_reason = reason
 
@@ -60,7 +66,7 @@ class Completion:
         request = self.request
         index = position - request.num_prompt_tokens  # among the generated tokens
         if self.logprobs:
-            self.cumulative_logprob += self.logprobs[index][token].logprob
+            self._account_for_logprob(self.logprobs[index], token, position)
         if request.matcher:
             error = request.matcher.advance(token)
             if error:
@@ -76,6 +82,12 @@ class Completion:
                 return self.finish("stop", stop_string)
         if position + 1 == request.max_length:
             self.finish("length")
+
+    def _account_for_logprob(self, logprobs: dict[int, Logprob], token: int, position: int) -> None:
+        self.cumulative_logprob += logprobs[token].logprob
+        if self.tokenizer and self.spelling:
+            text = self.spelling.add(token, is_last=position + 1 == self.request.max_length)
+            logprobs[token] = replace(logprobs[token], decoded_token=text)
 
     def _describe(self, logprobs: TokenLogprobs) -> dict[int, Logprob]:
         """The sampled token, and as many of the likeliest as the request asked for."""

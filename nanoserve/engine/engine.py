@@ -13,7 +13,8 @@ from nanoserve.engine.completion import Completion, ParentRequest
 from nanoserve.engine.gc_freeze import frozen_gc
 from nanoserve.engine.input_processor import InputProcessor, Prompt
 from nanoserve.engine.outbox import Outbox
-from nanoserve.loading.hub import locate
+from nanoserve.loading.checkpoint import untied_if_need_be
+from nanoserve.loading.hub import locate, pinned
 from nanoserve.loading.machine import resolve
 from nanoserve.loading.model_config import CONFIG_FILES, read_model_config
 from nanoserve.loading.tokenizer import TOKENIZER_FILES, Tokenizer, read_tokenizer
@@ -32,10 +33,11 @@ from nanoserve.worker.tp_worker import TpModelWorker
 
 class Engine:
     def __init__(self, config: EngineConfig) -> None:
-        folder = locate(config.model, [*CONFIG_FILES, *TOKENIZER_FILES])
+        folder = locate(config.model, [*CONFIG_FILES, *TOKENIZER_FILES], config.revision)
         model_config = read_model_config(folder)
         tokenizer = read_tokenizer(folder)
-        self.config = resolve(config, model_config)
+        self.config = resolve(pinned(config, folder), model_config)
+        model_config = untied_if_need_be(self.config, model_config)
         self.worker = TpModelWorker(self.config, model_config)
         self.ranks = Ranks()
 

@@ -13,7 +13,7 @@ from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.checks import check, check_list, check_names
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import LoRARequest
-from nanoserve.options.sampling_params import BIG, SamplingParams
+from nanoserve.options.sampling_params import BIG, MAX_COPIED_TOKENS, SamplingParams
 from nanoserve.scheduler.grammar import GrammarCompiler
 from nanoserve.scheduler.ngram import NgramProposer
 from nanoserve.scheduler.request import Request
@@ -49,7 +49,12 @@ class InputProcessor:
     ) -> ParentRequest:
         text, token_ids = self._read_prompt(prompt)
         params = self._checked_copy(params)
-        tokenizer = self.get_tokenizer() if params.stop else self.tokenizer
+        if params.n * len(token_ids) > MAX_COPIED_TOKENS:
+            raise ValueError(
+                f"n={params.n} samples of a prompt of {len(token_ids):,} tokens are over "
+                f"{MAX_COPIED_TOKENS:,} tokens. Ask for them in several calls."
+            )
+        tokenizer = self.tokenizer if params.detokenize else None
         adapter = None if lora_request is None else self._adapters.read(lora_request)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         max_length = self.max_model_len
@@ -68,7 +73,9 @@ class InputProcessor:
                 adapter=adapter,
             )
             if params.structured_outputs:
-                request.matcher = self._grammars.matcher(params.structured_outputs)
+                request.matcher = self._grammars.matcher(
+                    params.structured_outputs, self._stop_token_ids(params)
+                )
             if self.config.speculative_config:
                 request.proposer = NgramProposer(self.config.speculative_config)
             eos_token_ids = self.model_config.eos_token_ids
@@ -87,7 +94,16 @@ class InputProcessor:
 
     @cached_property
     def _grammars(self) -> GrammarCompiler:
-        return GrammarCompiler(self.get_tokenizer().backend.to_str(), self.model_config)
+        return GrammarCompiler(self.get_tokenizer(), self.model_config)
+
+    def _stop_token_ids(self, params: SamplingParams) -> list[int]:
+        """The request's own, and the special tokens that it gives as stop strings."""
+        ids = list(params.stop_token_ids or ())
+        if params.stop:
+            for token, text in self.get_tokenizer().special_texts.items():
+                if text in params.stop and token < self.model_config.vocab_size:
+                    ids.append(token)
+        return ids
 
     def _checked_copy(self, params: SamplingParams | None) -> SamplingParams:
         if params is None:
@@ -96,6 +112,12 @@ class InputProcessor:
         copy = replace(params)  # which checks it again: the caller may have changed theirs
         self._check_ids("stop_token_ids", copy.stop_token_ids)
         self._check_ids("logit_bias", list(copy.logit_bias or ()))
+        if copy.logprobs is not None:
+            check(
+                "logprobs, given max_logprobs,", copy.logprobs, int, (0, self.config.max_logprobs)
+            )
+        if copy.stop:
+            self.get_tokenizer()  # fails now if there is none
         return copy
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:

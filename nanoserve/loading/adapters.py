@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from nanoserve.loading.checkpoint import read_tensors
+from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD, read_checkpoint, read_tensors
 from nanoserve.loading.hub import locate, read_json
 from nanoserve.options.checks import check
 from nanoserve.options.engine_config import EngineConfig
@@ -22,10 +23,14 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 UNDERSTOOD = re.compile(
     "r|lora_alpha|use_rslora|(rank|alpha|layers)_pattern|(target|exclude)_modules|lora_dropout"
     "|layers_to_transform|task_type|auto_mapping|peft_version|base_model_name_or_path|revision"
-    "|inference_mode|megatron_core|qalora_group_size|ensure_weight_tying"
+    "|inference_mode|megatron_core|qalora_group_size|ensure_weight_tying|eva_config"
 )
 # Other initialisations (PiSSA, OLoRA, LoftQ) also alter the base model.
-HARMLESS = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian")}
+HARMLESS = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "orthogonal", "eva", "nora", "mica"),
+}
 
 Shapes = dict[str, tuple[int, ...]]  # (out_features, in_features), by the base weight's name
 
@@ -55,6 +60,7 @@ class AdapterReader:
 def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
     options = _read_options(folder)
     tensors = read_tensors(folder / WEIGHTS_FILE)
+    _drop_unchanged_tables(folder, tensors, config)
     dtype = getattr(torch, config.dtype)
     matrices = {}
     digest = hashlib.sha256()
@@ -84,6 +90,19 @@ def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
         found = min(tensors, default="no tensor")
         raise ValueError(f"{folder} has {found}. Adapt only the model's seven projections.")
     return Adapter(digest.digest(), matrices)
+
+
+def _drop_unchanged_tables(folder: Path, tensors: dict[str, Tensor], config: EngineConfig) -> None:
+    """PEFT's `save_embedding_layers` saves the base model's tables beside the adapter."""
+    for name in EMBEDDING, LM_HEAD:
+        saved = tensors.pop(f"base_model.model.{name}", None)
+        if saved is None:
+            continue
+        checkpoint = read_checkpoint(config)
+        other_name = LM_HEAD if name == EMBEDDING else EMBEDDING  # for a tied table
+        base = checkpoint[name] if name in checkpoint else checkpoint[other_name]
+        if not saved.equal(base.to(saved.dtype)):
+            raise ValueError(f"{folder} changes {name}. Only plain LoRA works, so merge it.")
 
 
 def _read_options(folder: Path) -> dict[str, Any]:

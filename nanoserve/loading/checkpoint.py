@@ -1,7 +1,8 @@
 """Where weights come from: safetensors files, single or sharded, or random numbers."""
 
-import os
+import glob
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,7 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from nanoserve.loading.hub import locate, read_json
+from nanoserve.loading.model_config import ModelConfig
+from nanoserve.options.engine_config import EngineConfig, log
 
+EMBEDDING = "model.embed_tokens.weight"
+LM_HEAD = "lm_head.weight"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -28,17 +33,34 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise ValueError(f"{path} is damaged or cut off ({error}). Download it again.") from None
 
 
-def read_checkpoint(model: str | os.PathLike) -> dict[str, Tensor]:
-    folder = locate(model, ["config.json", "*.safetensors", INDEX])
+def read_checkpoint(config: EngineConfig) -> dict[str, Tensor]:
+    """Only the files that are read are fetched. A repository may hold many more."""
+    folder = locate(config.model, [SINGLE, INDEX], config.revision)
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return read_tensors(folder / SINGLE)
     weight_map = read_json(folder / INDEX).get("weight_map", {})
-    tensors: dict[str, Tensor] = {}
-    for file in sorted({str(file) for file in weight_map.values()}):
+    shards = sorted({str(file) for file in weight_map.values()})
+    for file in shards:
         if Path(file).name != file:
             raise ValueError(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
+    folder = locate(config.model, [INDEX, *map(glob.escape, shards)], config.revision)
+    tensors: dict[str, Tensor] = {}
+    for file in shards:
         tensors |= read_tensors(folder / file)
     return tensors
+
+
+def untied_if_need_be(config: EngineConfig, model_config: ModelConfig) -> ModelConfig:
+    """Training can pull two tied tables apart, and leave config.json as it was."""
+    if not model_config.tied_embeddings or config.load_format == "dummy":
+        return model_config
+    tensors = read_checkpoint(config)
+    if EMBEDDING not in tensors or LM_HEAD not in tensors:
+        return model_config
+    if tensors[EMBEDDING].equal(tensors[LM_HEAD]):
+        return model_config
+    log.warning("config.json ties %s to the embedding, but they differ. Both are kept.", LM_HEAD)
+    return replace(model_config, tied_embeddings=False)
 
 
 def dummy_tensor(name: str, shape: tuple[int, ...]) -> Tensor:

@@ -3,15 +3,20 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
+from nanoserve.options.engine_config import EngineConfig
 
-def locate(name: str | os.PathLike, patterns: Sequence[str]) -> Path:
+
+def locate(name: str | os.PathLike, patterns: Sequence[str], revision: str | None = None) -> Path:
     """The folder of that name, or else the hub's repository, with the matching files fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"{name} is a folder, and only a hub name has a revision. Drop it.")
         return path
     if path.exists() or path.is_absolute() or str(name).startswith("."):
         raise FileNotFoundError(f"{name} is not a folder. Give a folder or a hub name.")
@@ -23,18 +28,26 @@ def locate(name: str | os.PathLike, patterns: Sequence[str]) -> Path:
     try:  # Offline, this falls back on its cache.
         folder = snapshot_download(
             str(name),
+            revision=revision,
             allow_patterns=list(patterns),
-            ignore_patterns="consolidated*",  # Mistral's second copy of its weights
             tqdm_class=LateBar,
         )
     except Exception as error:  # the hub's errors share no base class
         first_line = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
             f"{str(name)!r} is not a folder, and the Hugging Face hub did not supply it. Check the "
-            "name and the network; for a gated model, accept its terms and run `hf auth login`. "
+            "name, any revision and the network; for a gated model, accept its terms and run "
+            "`hf auth login`. "
             f"({type(error).__name__}: {first_line})"
         ) from error
     return Path(folder)
+
+
+def pinned(config: EngineConfig, folder: Path) -> EngineConfig:
+    """Options that find these same files again, after a `cd` or after the hub's next commit."""
+    if Path(config.model).expanduser().is_dir():
+        return replace(config, model=str(folder.absolute()))
+    return replace(config, revision=folder.name)  # the hub's cache names a folder by its commit
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

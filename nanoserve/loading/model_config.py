@@ -13,6 +13,7 @@ COMMON = {"rms_norm_eps": 1e-6, "hidden_act": "silu", "rope_theta": 10000.0}
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096},
+    "ministral": {"max_position_embeddings": 131072, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096},
     "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128},
 }
@@ -60,7 +61,8 @@ def read_model_config(folder: Path) -> ModelConfig:
 
     num_heads = size("num_attention_heads")
     max_length = size("max_position_embeddings")
-    if raw.get("sliding_window") and (family == "mistral" or raw.get("use_sliding_window")):
+    uses_window = family in ("mistral", "ministral") or raw.get("use_sliding_window")
+    if uses_window and raw.get("sliding_window"):
         max_length = min(max_length, size("sliding_window"))
     attention_bias = bool(raw.get("attention_bias"))
     generation = read_json(folder / "generation_config.json", required=False)

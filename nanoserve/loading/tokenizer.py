@@ -1,24 +1,23 @@
-"""Text to tokens and back, and chat templates, from the files that transformers writes."""
+"""Text to tokens and back, from the files that transformers writes."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import tokenizers
-from jinja2 import Template, ext, sandbox
 
+from nanoserve.loading import chat
 from nanoserve.loading.hub import read_json
-from nanoserve.options.checks import check
+from nanoserve.options.checks import check, check_list
+from nanoserve.options.engine_config import log
 
-TEMPLATE_FILES = "chat_template.jinja", "additional_chat_templates/default.jinja"
 SETTINGS_FILES = "chat_template.json", "special_tokens_map.json", "tokenizer_config.json"
-TOKENIZER_FILES = "tokenizer.json", *TEMPLATE_FILES, *SETTINGS_FILES
+TOKENIZER_FILES = "tokenizer.json", *chat.TEMPLATE_FILES, *SETTINGS_FILES
 # Arguments of transformers' apply_chat_template, which must not pass for template variables.
-REFUSED = "chat_template|continue_final_message|padding|truncation|max_length|tokenizer_kwargs"
+REFUSED = "padding|truncation|max_length|tokenizer_kwargs|return_.*"
+TOKEN_TRAITS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
 
 def read_tokenizer(folder: Path) -> "Tokenizer | None":
@@ -38,6 +37,7 @@ class Tokenizer:
         self.backend.no_padding()
         self._settings = _read_settings(folder)
         self._special = _special_tokens(self._settings)
+        self._add_declared_tokens()
         self.eos_token: str | None = self._special.get("eos_token")
         self.eos_token_id = self.backend.token_to_id(self.eos_token) if self.eos_token else None
         self._anchor = self._any_word()
@@ -64,54 +64,67 @@ class Tokenizer:
         text = self.decode(self._anchor + token_ids, skip_special_tokens)
         return text[self._anchor_length :]
 
+    def batch_decode(self, sequences: Any, skip_special_tokens: bool = False) -> list[str]:
+        """Each of `sequences` is a list of token ids, or one id. Tensors and arrays do too."""
+        texts = []
+        for given in sequences:
+            ids = given.tolist() if hasattr(given, "tolist") else given
+            texts.append(self.decode([ids] if isinstance(ids, int) else ids, skip_special_tokens))
+        return texts
+
+    @cached_property
+    def special_texts(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {token: entry.content for token, entry in added.items() if entry.special}
+
     def apply_chat_template(
         self,
         conversation: Sequence[Mapping[str, Any]],
         *,
         tokenize: bool = True,
         add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        tools: list[dict[str, Any]] | None = None,
         **variables: Any,
     ) -> Any:
         """The conversation as token ids, or as text. Further arguments go to the template."""
-        if not check("messages", conversation, list):
-            raise ValueError('messages is empty. Give one like {"role": "user", "content": "Hi"}.')
-        for message in conversation:
-            check("a message", message, dict)
-            check("a message's role", message.get("role"), str)
-            if "tool_calls" not in message:
-                check("a message's content", message.get("content"), str)
         for name in variables:
-            if re.fullmatch(f"{REFUSED}|return_.*", name):
+            if re.fullmatch(REFUSED, name):
                 raise TypeError(
                     f"{name} is not supported. Edit the text of tokenize=False instead."
                 )
         check("add_generation_prompt", add_generation_prompt, bool)
-        given = {"tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
-        try:
-            text = self._template.render(given | self._special | variables, messages=conversation)
-        except Exception as error:  # a template can fail in any way that Python can
-            raise ValueError(f"The chat template failed: {error}") from None
+        check("continue_final_message", continue_final_message, bool)
+        if add_generation_prompt and continue_final_message:
+            raise ValueError("continue_final_message needs add_generation_prompt=False.")
+        if tools is not None:
+            check_list("tools", tools, dict, most=10_000)
+        source = chat.choose_template(self._templates, chat_template, has_tools=tools is not None)
+        given = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+        variables = given | self._special | variables
+        text = chat.render(source, conversation, variables, continue_final_message)
         # The template writes BOS itself where the model wants one.
         return self.encode(text, add_special_tokens=False) if tokenize else text
 
     @cached_property
-    def _template(self) -> Template:
-        paths = [path for name in TEMPLATE_FILES if (path := self._folder / name).is_file()]
-        source = paths[0].read_text("utf-8-sig") if paths else self._settings.get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not source:
-            raise ValueError("the model has none. Use `generate`, or --raw.")
-        # {% generation %} marks the assistant's text for training. A plain scope renders the same.
-        source = re.sub(r"(\{%[-+]?\s*(end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
-        # A template is a stranger's code, hence the sandbox. The rest is what transformers offers.
-        jinja = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols]
-        )
-        jinja.filters["tojson"] = lambda x, **kw: json.dumps(x, **{"ensure_ascii": False} | kw)
-        jinja.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-        jinja.globals["raise_exception"] = _raise
-        return jinja.from_string(source)
+    def _templates(self) -> dict[str, str]:
+        return chat.read_templates(self._folder, self._settings.get("chat_template"))
+
+    def _add_declared_tokens(self) -> None:
+        """tokenizer_config.json may declare tokens that tokenizer.json lacks."""
+        known = {entry.content for entry in self.backend.get_added_tokens_decoder().values()}
+        declared = self._settings.get("added_tokens_decoder", {})
+        for token in sorted(declared, key=int):
+            entry = declared[token]
+            if entry["content"] not in known:
+                traits = {name: entry[name] for name in TOKEN_TRAITS if name in entry}
+                self.backend.add_tokens([tokenizers.AddedToken(entry["content"], **traits)])
+                given = self.backend.token_to_id(entry["content"])
+                if given != int(token):
+                    log.warning(
+                        "%r is declared as token %s, but is %s.", entry["content"], token, given
+                    )
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
@@ -130,7 +143,3 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
         if name.endswith("_token") and isinstance(value, str | dict):
             special[name] = value["content"] if isinstance(value, dict) else value
     return special
-
-
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from reprlib import repr as show  # cuts long values short
 from typing import Any, get_args
 
+from nanoserve.options.vllm_only import VLLM_ONLY
+
 NUMBERS: dict[type, type] = {int: numbers.Integral, float: numbers.Real}  # NumPy's count too
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -45,6 +47,11 @@ def check_list(name: str, values: Any, kind: type, most: int, limits: tuple | No
 
 def check_names(owner: str, names: Collection, known: Collection[str]) -> None:
     for name in names:
+        if name in VLLM_ONLY.get(owner, ()):
+            raise TypeError(
+                f"{owner} does not take {name!r}. It is an option of vLLM's that nanoserve lacks. "
+                "Leave it out."
+            )
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.75)
             advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."

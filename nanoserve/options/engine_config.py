@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanoserve.options.checks import Options, check, option
-from nanoserve.options.sampling_params import BIG, SEEDS
+from nanoserve.options.sampling_params import BIG, MAX_LOGPROBS, SEEDS
 
 log = logging.getLogger("nanoserve")
 BACKENDS = "torch", "triton", "numba"
@@ -53,7 +53,13 @@ class EngineConfig(Options):
     max_lora_rank: int = option(16, "the highest rank of an adapter", 1, 1024)
     tensor_parallel_size: int = option(1, "split the model over this many processes", 1, 1024)
     speculative_config: Any = None  # a dict of SpeculativeConfig's fields
+    revision: str | None = option(None, "a branch, tag or commit of a model on the hub")
+    max_logprobs: int = option(MAX_LOGPROBS, "the most that a request may ask for", 0, MAX_LOGPROBS)
+    # For vLLM's scripts. Each is accepted where it asks for nothing that we lack.
     enable_sleep_mode: bool = True
+    trust_remote_code: bool = False  # no model that we support has code of its own
+    quantization: str | None = None
+    disable_log_stats: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, os.PathLike):
@@ -67,6 +73,13 @@ class EngineConfig(Options):
             self.speculative_config = SpeculativeConfig(**given)
         if self.enable_sleep_mode is not True:
             raise ValueError("Sleep is always available. Leave enable_sleep_mode out.")
+        check("trust_remote_code", self.trust_remote_code, bool)
+        if self.quantization is not None:
+            raise ValueError("nanoserve has no quantization. Leave it out, or None.")
+        if self.disable_log_stats is not True:
+            raise ValueError(
+                "No statistics are logged. Leave disable_log_stats out, and call stats()."
+            )
 
     @property
     def num_drafts(self) -> int:

@@ -20,7 +20,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
     finish_reason: str | None  # "stop", "length" or "abort"
-    stop_reason: str | int | None  # the stop string or stop token, or why a grammar failed
+    stop_reason: str | int | None  # the stop string or stop token, or the cause of an abort
 
 
 @dataclass

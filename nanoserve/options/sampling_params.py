@@ -9,21 +9,31 @@ MAX_LOGPROBS = 20
 MAX_TOKEN_LIST = 1024  # entries in logit_bias, and in stop_token_ids
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_COPIED_TOKENS = 2**26  # n times the prompt's length: each sample has its own copy
 BIG = 2**31 - 1
 SEEDS = -(2**63), 2**64 - 1
 
 
 @dataclass(slots=True, kw_only=True)
 class StructuredOutputsParams(Options):
-    """Constrain the reply to a regular expression, a JSON schema or one of several texts."""
+    """Constrain the reply to a regex, a JSON schema, a choice of texts, a grammar or any JSON."""
 
     regex: str | None = None
     json: str | dict[str, Any] | None = None
     choice: list[str] | None = None
+    grammar: str | None = None  # in Lark's or in llama.cpp's (GBNF) notation
+    json_object: bool | None = None
 
     def __post_init__(self) -> None:
         if len(self.given()) != 1:
-            raise ValueError("StructuredOutputsParams takes exactly one of regex, json and choice.")
+            raise ValueError(
+                "StructuredOutputsParams takes exactly one of regex, json, choice, grammar and "
+                "json_object=True."
+            )
+        if self.grammar is not None:
+            check("grammar", self.grammar, str)
+        if self.json_object is not None:
+            check("json_object", self.json_object, bool)
         if self.regex is not None:
             check("regex", self.regex, str)
         if not isinstance(self.json, dict | None):
@@ -33,7 +43,8 @@ class StructuredOutputsParams(Options):
 
     def given(self) -> dict[str, Any]:
         """The fields that are set, by name."""
-        fields = {"regex": self.regex, "json": self.json, "choice": self.choice}
+        fields: dict[str, Any] = {"regex": self.regex, "json": self.json, "choice": self.choice}
+        fields |= {"grammar": self.grammar, "json_object": self.json_object or None}
         return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -52,6 +63,7 @@ class SamplingParams(Options):
     ignore_eos: bool = option(False, "go on past the end-of-sequence token")
     include_stop_str_in_output: bool = option(False, "keep a stop string in the text")
     skip_special_tokens: bool = option(True, "leave special tokens out of the text")
+    detokenize: bool = option(True, "False leaves the text empty")
     logprobs: int | None = option(None, "report this many top log-probabilities", 0, MAX_LOGPROBS)
     repetition_penalty: float = option(1.0, "above 1, avoid tokens seen so far", 1e-6, 10**6)
     presence_penalty: float = option(0.0, "taken off tokens already generated", -2, 2)
@@ -67,6 +79,8 @@ class SamplingParams(Options):
         self.stop = check_list("stop", [] if stop is None else stop, str, MAX_STOPS)
         for text in self.stop:
             check("the length of a stop string", len(text), int, (1, MAX_STOP_LENGTH))
+        if self.stop and not self.detokenize:
+            raise ValueError("A stop string needs the text. Drop detokenize=False.")
         ids = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = check_list("stop_token_ids", ids, int, MAX_TOKEN_LIST)
         if self.logit_bias is not None:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
+from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.forward_batch import ForwardBatch
-from nanoserve.runner.weights import EMBEDDING, LM_HEAD, Weights, Width
+from nanoserve.runner.weights import Weights, Width
 
 KVCache = list[tuple[Any, Any]]  # each layer's keys and values, as the back end's type
 

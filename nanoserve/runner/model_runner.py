@@ -88,7 +88,7 @@ class ModelRunner:
                 (name, dummy_tensor(name, weights.shape(name))) for name in weights.by_name
             )
             return
-        tensors = weights.check(read_checkpoint(self.config.model))
+        tensors = weights.check(read_checkpoint(self.config))
         missing = sorted(weights.by_name.keys() - tensors.keys())
         if missing:
             raise ValueError(

@@ -12,6 +12,7 @@ from nanoserve.kernels.backend import Backend
 from nanoserve.options.sampling_params import MAX_LOGPROBS
 from nanoserve.runner.forward_batch import ForwardBatch, GrammarMasks, Penalties
 
+BROKEN_LOGITS = -1  # in place of a token, where the model gave NaN or infinity
 PENALISED_AT_ONCE = 64  # logits rows; this bounds the temporaries that grow with the history
 
 
@@ -30,6 +31,7 @@ class Sampled(NamedTuple):
 
 def sample(logits: Tensor, batch: ForwardBatch, kernels: Backend) -> Sampled:
     """Choose a token for each row of `logits`, which is in fp32 and is changed."""
+    is_sound = logits.amax(dim=1).isfinite()  # one NaN makes the largest NaN
     if batch.logprob_rows is not None:
         raw_logprobs = logits[batch.logprob_rows].log_softmax(dim=1)  # before anything changes
     if batch.grammar_masks is not None:
@@ -54,6 +56,7 @@ def sample(logits: Tensor, batch: ForwardBatch, kernels: Backend) -> Sampled:
     if batch.logprob_rows is not None:
         described = top_logprobs(raw_logprobs, tokens[batch.logprob_rows])
         logprobs = dict(zip(batch.logprob_rows.tolist(), described))
+    tokens = torch.where(is_sound, tokens, BROKEN_LOGITS)
     return Sampled(tokens.tolist(), logprobs)  # here the host waits for the device
 
 

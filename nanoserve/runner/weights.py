@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
+from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.linear import Linear, Piece, Weight
 
-EMBEDDING = "model.embed_tokens.weight"
-LM_HEAD = "lm_head.weight"
 PACKING_ERROR = 2**-25  # the most that a back end's `pack` may move a value
 
 

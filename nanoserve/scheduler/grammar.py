@@ -5,19 +5,22 @@ from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
 
+from nanoserve.loading import grammar_source
+from nanoserve.loading.grammar_source import MAX_SIZE
 from nanoserve.loading.model_config import ModelConfig
+from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.sampling_params import StructuredOutputsParams
-
-MAX_SIZE = 200_000  # characters
-WHITESPACE = r"[\x20\x0A\x0D\x09]{1,20}"  # unbounded, a model can pad its JSON for ever
 
 
 class Matcher:
     """How far one reply has come through its grammar."""
 
-    def __init__(self, start: Any, eos_token_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self, start: Any, eos_token_ids: tuple[int, ...], stop_token_ids: list[int]
+    ) -> None:
         self.start = start
         self.eos_token_ids = eos_token_ids
+        self.stop_token_ids = stop_token_ids  # the request's own, which llguidance does not know
         self.reset()
 
     def reset(self) -> None:
@@ -25,10 +28,11 @@ class Matcher:
 
     def advance(self, token: int) -> str:
         """Take a sampled token. Returns an error, if any: a failed matcher allows only EOS."""
-        if token not in self.eos_token_ids:
+        if token in self.eos_token_ids:
+            if not self.state.is_error() and not self.state.is_accepting():
+                return "the grammar cannot be completed with this vocabulary"
+        elif token not in self.stop_token_ids or not self.state.is_accepting():
             self.state.consume_token(token)
-        elif not self.state.is_error() and not self.state.is_accepting():
-            return "the grammar cannot be completed with this vocabulary"
         return self.state.get_error().partition("\n")[0]
 
     def allowed_start(self, drafts: list[int]) -> list[int]:
@@ -38,19 +42,28 @@ class Matcher:
 
     def masks(self, drafts: list[int]) -> list[bytes]:
         """The tokens allowed next, as packed bits; and again after each draft."""
-        masks = [self.state.compute_bitmask()]
+        masks = [self._mask(self.state)]
         if drafts:  # on a copy: a draft that is never accepted must not be able to fail the reply
             ahead = self.state.deep_copy()
             for token in drafts:
                 ahead.consume_token(token)
-                masks.append(ahead.compute_bitmask())
+                masks.append(self._mask(ahead))
         return masks
+
+    def _mask(self, state: Any) -> bytes:
+        mask = state.compute_bitmask()
+        if not self.stop_token_ids or not state.is_accepting():
+            return mask
+        with_stops = bytearray(mask)  # wherever the grammar may end, a stop token may end it
+        for token in self.stop_token_ids:
+            with_stops[token // 8] |= 1 << (token % 8)
+        return bytes(with_stops)
 
 
 class GrammarCompiler:
     """Made on first use, since llguidance takes a while to index the vocabulary."""
 
-    def __init__(self, tokenizer_json: str, model_config: ModelConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, model_config: ModelConfig) -> None:
         try:
             import llguidance
         except ImportError:
@@ -58,36 +71,44 @@ class GrammarCompiler:
         self.eos_token_ids = model_config.eos_token_ids
         if not self.eos_token_ids:
             raise ValueError("A grammar needs a way to end: give config.json an eos_token_id.")
+        # A tokenizer may have more tokens than the model. The sampler ignores their bits.
+        vocab_size = max(model_config.vocab_size, tokenizer.backend.get_vocab_size())
         vocabulary = llguidance.LLTokenizer(
-            tokenizer_json, model_config.vocab_size, list(self.eos_token_ids)
+            tokenizer.backend.to_str(), vocab_size, list(self.eos_token_ids)
         )
         self._compile = lru_cache(32)(partial(_compile, vocabulary))
 
-    def matcher(self, params: StructuredOutputsParams) -> Matcher:
+    def matcher(self, params: StructuredOutputsParams, stop_token_ids: list[int]) -> Matcher:
         ((kind, source),) = params.given().items()
-        text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
-        if len(text) > MAX_SIZE:
-            raise ValueError(f"The {kind} has {len(text):,} characters. Keep to {MAX_SIZE:,}.")
-        return Matcher(self._compile(kind, text), self.eos_token_ids)
+        if kind == "json_object":
+            kind = "json"
+            source = {"type": "object"}
+        try:
+            text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
+            if len(text) > MAX_SIZE:
+                raise ValueError(f"it has {len(text):,} characters. Keep to {MAX_SIZE:,}.")
+            start = self._compile(kind, text)
+        except (ValueError, RecursionError) as error:
+            reason = " ".join(str(error).split())[:400]
+            raise ValueError(
+                f"The grammar ({kind}) is invalid or not supported: {reason}"
+            ) from None
+        return Matcher(start, self.eos_token_ids, stop_token_ids)
 
 
-def _compile(vocabulary: Any, kind: Any, text: str) -> Any:
-    from llguidance import LLMatcher, grammar_from
+def _compile(vocabulary: Any, kind: str, text: str) -> Any:
+    grammar = grammar_source.to_llguidance(kind, text)
+    if not grammar_source.may_be_ruinous(kind, text):
+        return _start(vocabulary, grammar)
+    grammar_source.try_in_another_process(grammar)
+    return grammar_source.with_a_deep_stack(partial(_start, vocabulary, grammar))
 
-    try:
-        if kind == "json":
-            schema = json.loads(text)
-            if isinstance(schema, dict):
-                schema.pop("x-guidance", None)  # it could lift the bound on whitespace
-            options: Any = {"whitespace_pattern": WHITESPACE}
-            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=options)
-        else:
-            grammar = grammar_from(kind, text)
-        start = LLMatcher(vocabulary, grammar, log_level=0)
-        start.compute_bitmask()  # a bad grammar does not raise, and some fail only now
-        if start.is_error():
-            raise ValueError(start.get_error())
-    except (ValueError, RecursionError) as error:
-        reason = " ".join(str(error).split())[:400]
-        raise ValueError(f"The grammar ({kind}) is invalid or not supported: {reason}") from None
+
+def _start(vocabulary: Any, grammar: str) -> Any:
+    from llguidance import LLMatcher
+
+    start = LLMatcher(vocabulary, grammar, log_level=0)
+    start.compute_bitmask()  # a bad grammar does not raise, and some fail only now
+    if start.is_error():
+        raise ValueError(start.get_error())
     return start

@@ -16,7 +16,7 @@ import torch
 from nanoserve import SamplingParams
 from nanoserve.engine import engine
 from nanoserve.kernels import attention_plan, backend, sampling
-from nanoserve.runner import linear, model_runner
+from nanoserve.runner import decoder, linear, model_runner
 from nanoserve.worker import warmup
 from tests import tiny
 from tests.kernels.triton_internals import StandInDriver, describe
@@ -43,6 +43,7 @@ def pretend(capability, dtype):
         w.missing.clear() for w in self.weights.all
     ]
     linear.Linear.__call__ = lambda self, x, slots=None: x.new_empty(len(x), len(self.data))
+    decoder.Decoder.compute_logits = lambda self, x: torch.zeros(len(x), len(self.lm_head.data))
     return StandInDriver(capability)
 
 

@@ -42,16 +42,20 @@ def test_an_index_cannot_point_outside_its_folder(copy, absolute):
         tiny.engine(copy)
 
 
-def test_tied_embeddings_with_and_without_lm_head(tmp_path):
+def test_tied_embeddings_with_and_without_lm_head(tmp_path, caplog):
     folder = tiny.save_model(tmp_path, tie_word_embeddings=True)
     model = tiny.reference(folder)
     embedding = model.lm_head.weight.detach().clone()
     for changes in {"lm_head.weight": embedding}, {"model.embed_tokens.weight": None}:
         edit_tensors(folder, **changes)
-        tiny.assert_matches(tiny.engine(folder), model, tiny.prompt(9))
+        llm = tiny.engine(folder)
+        tiny.assert_matches(llm, model, tiny.prompt(9))
     edit_tensors(folder, **{"model.embed_tokens.weight": embedding + 1})
     with pytest.raises(ValueError, match="tie_word_embeddings"):
-        tiny.engine(folder)
+        llm.reload_weights(load_file(folder / "model.safetensors"))
+    model.model.embed_tokens.weight = torch.nn.Parameter(embedding + 1)
+    tiny.assert_matches(tiny.engine(folder), model, tiny.prompt(9))
+    assert "they differ" in caplog.text
 
 
 @pytest.mark.parametrize(

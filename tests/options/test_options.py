@@ -44,7 +44,11 @@ BAD_OPTIONS = {
     "tensor_parallel_size": [0, 3],
     "speculative_config": ["ngram"],
     "enable_sleep_mode": [False],
-    "trust_remote_code": [True],
+    "trust_remote_code": ["yes"],
+    "quantization": ["awq"],
+    "disable_log_stats": [False],
+    "max_logprobs": [21, -1],
+    "revision": [5, "main"],
 }
 
 

@@ -82,6 +82,25 @@ def test_bad_tensors_are_refused(folder, adapters, tmp_path, name, tensor, messa
         )
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_saved_embeddings_are_accepted_only_unchanged(tmp_path, tied):
+    from peft import LoraConfig, get_peft_model
+
+    folder = tiny.save_model(tmp_path, tie_word_embeddings=tied)
+    config = LoraConfig(target_modules=["q_proj"], init_lora_weights="orthogonal")
+    model = get_peft_model(tiny.reference(folder), config)
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(0, 0.1)  # as training would
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    llm, lora = tiny.engine(folder, enable_lora=True), LoRARequest("a", 1, tmp_path / "adapter")
+    tiny.assert_matches(llm, with_peft(folder, lora), PROMPT, 4, lora)
+    model.get_input_embeddings().weight.data[5] += 1
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    with pytest.raises(ValueError, match="changes model.embed_tokens"):
+        tiny.tokens(llm, PROMPT, GREEDY, lora)
+
+
 def test_the_engine_must_have_room_for_it(folder, adapters):
     for options, message in (
         ({}, "enable_lora"),

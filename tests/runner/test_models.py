@@ -20,6 +20,7 @@ FAMILIES = {
     "llama, tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "mistral": ("mistral", {"head_dim": 24, "sliding_window": 100}),
+    "ministral": ("ministral", {"layer_types": ["full_attention", "sliding_attention"]}),
     "qwen2": ("qwen2", {"num_key_value_heads": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "rms_norm_eps": 0.01}),
 }

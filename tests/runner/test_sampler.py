@@ -60,7 +60,9 @@ def test_logprobs_are_the_raw_models(folder, model, count):
         for i, entry in found.items():
             assert entry.logprob == pytest.approx(float(row[i]), abs=1e-4)
             assert entry.rank == ranking.index(i) + 1
-            assert entry.decoded_token == llm.get_tokenizer().decode([i])
+            assert i == token or entry.decoded_token == llm.get_tokenizer().decode([i])
+    chosen = [found[token].decoded_token for token, found in zip(sample.token_ids, sample.logprobs)]
+    assert "".join(chosen) == llm.get_tokenizer().decode(sample.token_ids)
     total = sum(float(row[token]) for row, token in zip(raw, sample.token_ids))
     assert sample.cumulative_logprob == pytest.approx(total, abs=1e-3)
 

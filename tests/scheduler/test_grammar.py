@@ -3,6 +3,8 @@
 import json
 import re
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -118,3 +120,72 @@ def test_llguidance_is_needed_only_on_first_use(folder, monkeypatch):
     assert len(tiny.tokens(llm, "a", tiny.greedy())[0]) == 16
     with pytest.raises(ValueError, match="pip install llguidance"):
         llm.generate("a", constrained(regex="a"))
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    ['root ::= "cats" (" " [0-9])+ "."', '?start: "cats" (" " /[0-9]/)+ "."'],
+    ids=["GBNF", "Lark"],
+)
+def test_a_grammar_in_either_notation(llm, grammar):
+    assert all(
+        re.fullmatch(r"cats( \d)+\.", t) for t in texts(llm, constrained(n=3, grammar=grammar))
+    )
+
+
+def test_any_json_object(llm):
+    (closing,) = llm.get_tokenizer().encode("}", add_special_tokens=False)
+    assert [
+        json.loads(t) for t in texts(llm, constrained(bias={closing: 99}, json_object=True))
+    ] == [{}]
+
+
+@pytest.mark.parametrize("drafts", [None, tiny.DRAFTS])
+def test_a_stop_token_stops_wherever_the_grammar_may_end(folder, drafts):
+    params = constrained(bias={tiny.BOS: 99}, regex="1{3}[0-9]*")
+    params.stop_token_ids = [tiny.BOS]
+    (sample,) = tiny.samples(tiny.engine(folder, speculative_config=drafts), "1111", params)
+    assert (sample.text, sample.finish_reason, sample.stop_reason) == ("111", "stop", tiny.BOS)
+
+
+def test_so_does_a_stop_string_that_is_a_special_token(llm):
+    params = constrained(bias={tiny.BOS: 99}, regex="1{3}[0-9]*")
+    params.stop = ["<s>"]
+    assert texts(llm, params) == ["111"]
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model(tmp_path):
+    folder = tiny.save_tokenizer(tiny.save_config(tmp_path, vocab_size=288))
+    llm = tiny.engine(folder, load_format="dummy")
+    assert llm.get_tokenizer().backend.get_vocab_size() > 288
+    (sample,) = tiny.samples(llm, [5], constrained(regex="[a-z]{9}"))
+    assert re.fullmatch("[a-z]{9}", sample.text)
+
+
+def chain_of_references(length):
+    links = {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(length)}
+    return {"$defs": links | {f"{length}": {"type": "boolean"}}, "$ref": "#/$defs/0"}
+
+
+@pytest.mark.parametrize(
+    "schema, reason",
+    [
+        (chain_of_references(5000), "nested too deeply"),
+        ({"properties": {f"{i}": {} for i in range(8000)}}, "Keep to 5,000"),
+    ],
+    ids=["references", "properties"],
+)
+def test_a_ruinous_schema_is_refused_and_the_process_lives(llm, schema, reason):
+    with pytest.raises(ValueError, match=reason):
+        llm.generate("a", constrained(json=schema))
+    assert texts(llm, constrained(json=chain_of_references(50)))[0].strip() in ("true", "false")
+
+
+def test_a_long_chain_of_references_works_in_a_thread_with_a_small_stack(llm):
+    usual = threading.stack_size(2**20)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            (text,) = pool.submit(texts, llm, constrained(json=chain_of_references(1500))).result()
+    finally:
+        threading.stack_size(usual)
+    assert text.strip() in ("true", "false")

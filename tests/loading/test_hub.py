@@ -1,0 +1,55 @@
+"""Models from the hub, against a stand-in that keeps its commits in folders."""
+
+import shutil
+from fnmatch import fnmatch
+
+import pytest
+
+from tests import tiny
+
+PROMPT, GREEDY = tiny.prompt(9), tiny.greedy(8)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Maps branches to commits. Files are fetched into the cache only when they are asked for."""
+    branches = {"main": "aaa", "next": "bbb"}
+    for seed, commit in enumerate(branches.values()):
+        (repository := tmp_path / "hub" / commit).mkdir(parents=True)
+        tiny.save_model(repository, seed=seed, save={"max_shard_size": "200KB"})
+        (repository / "checkpoint-500").mkdir()
+        (repository / "checkpoint-500/model.safetensors").touch()
+        (repository / "consolidated.safetensors").touch()
+
+    def snapshot_download(name, revision, allow_patterns, **options):
+        commit = branches.get(revision or "main", revision)
+        for path in (tmp_path / "hub" / commit).rglob("*.*"):
+            file = path.relative_to(tmp_path / "hub" / commit)
+            if any(fnmatch(file.as_posix(), pattern) for pattern in allow_patterns):
+                (tmp_path / "cache" / commit / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, tmp_path / "cache" / commit / file)
+        return tmp_path / "cache" / commit
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    return branches
+
+
+def test_a_reload_keeps_to_the_revision_that_the_engine_started_with(hub, tmp_path):
+    llm = tiny.engine("some/model")
+    tiny.assert_matches(
+        tiny.engine("some/model", revision="next"), tiny.reference(tmp_path / "hub/bbb"), PROMPT
+    )
+    hub["main"] = "bbb"
+    llm.sleep(2), llm.wake_up(), llm.reload_weights()
+    tiny.assert_matches(llm, tiny.reference(tmp_path / "hub/aaa"), PROMPT)
+    assert llm.engine.config.revision == "aaa"  # which is what the other ranks are sent
+    fetched = {path.name for path in (tmp_path / "cache").rglob("*")}
+    assert not fetched & {"checkpoint-500", "consolidated.safetensors"}
+
+
+def test_a_relative_folder_is_found_again_after_a_cd(folder, solo, monkeypatch):
+    monkeypatch.chdir(folder)
+    llm = tiny.engine(".")
+    monkeypatch.chdir(folder.parent)
+    llm.reload_weights()
+    assert tiny.tokens(llm, PROMPT, GREEDY) == [solo(PROMPT, GREEDY)]
