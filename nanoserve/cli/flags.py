@@ -2,18 +2,18 @@
 
 import argparse
 import dataclasses
-import json
 import secrets
 from typing import Any, NoReturn
 
-from nanoserve.cli.prompt_file import read_text
+from nanoserve.cli import json_file
+from nanoserve.cli.text_file import read_text
 from nanoserve.options.checks import kind_of, naming
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Where the command differs from the library: it should give a whole, sensible answer.
 DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}
-SET_BY_OTHER_FLAGS = "seed", "enable_lora", "max_loras"
+WITHOUT_OWN_FLAG = "seed", "enable_lora", "max_loras", "max_logprobs", "detokenize"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -29,8 +29,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="without one, standard input is the prompt")
     add("--model", default=MODEL, help="a hub name or a folder (default: %(default)s)")
-    add("--input", metavar="FILE", help="a prompt on each line, or JSON Lines; - is standard input")
-    add("--input-format", choices=["text", "jsonl"], help="by default the file's name decides")
+    add("--input", metavar="FILE", help="text lines, JSON, JSON Lines or CSV; - is standard input")
+    add(
+        "--input-format",
+        choices=["text", "jsonl", "csv"],
+        help="by default the file's name decides",
+    )
+    add("--input-encoding", type=encoding, metavar="NAME", help="if it is not UTF-8, as in cp1252")
+    add("--prompt-key", metavar="KEY", help="the key or column of the prompts (default: prompt)")
     add("--output", metavar="FILE", help="write JSON Lines in place of text; - is standard output")
     add("--raw", action="store_true", help="do not wrap prompts in the chat template")
     add("--seed", type=int, metavar="N", help="make the run repeatable")
@@ -51,7 +57,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def _add_options(parser: Parser, title: str, options: Any) -> Any:
     add = parser.add_argument_group(title).add_argument
     for field in dataclasses.fields(options):
-        if not field.metadata or field.name in SET_BY_OTHER_FLAGS:
+        if not field.metadata or field.name in WITHOUT_OWN_FLAG:
             continue
         flag = "--" + field.name.replace("_", "-")
         kind = kind_of(field)
@@ -70,8 +76,21 @@ def _add_options(parser: Parser, title: str, options: Any) -> Any:
     return add
 
 
+def encoding(name: str) -> str:
+    try:
+        b"a".decode(name, errors="replace")
+    except LookupError:
+        raise ValueError(name) from None
+    return name
+
+
 def token_biases(text: str) -> dict[int, float]:
-    return {int(token): bias for token, bias in dict(json.loads(text)).items()}
+    return _with_token_ids(json_file.parse(text))
+
+
+def _with_token_ids(biases: Any) -> dict[int, float]:
+    """JSON's keys are always strings."""
+    return {int(token): bias for token, bias in dict(biases).items()}
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -94,6 +113,22 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
         with naming("--regex and --json-schema"):
             options["structured_outputs"] = StructuredOutputsParams(regex=args.regex, json=schema)
     return SamplingParams(**options)
+
+
+def with_own_options(
+    params: SamplingParams, options: dict[str, Any], args: argparse.Namespace
+) -> SamplingParams:
+    """The flags' sampling params, overridden by those that a line of the input has."""
+    options = dict(options)
+    with naming("sampling_params"):
+        if isinstance(options.get("logit_bias"), dict):
+            options["logit_bias"] = _with_token_ids(options["logit_bias"])
+        if isinstance(options.get("structured_outputs"), dict):
+            options["structured_outputs"] = StructuredOutputsParams(**options["structured_outputs"])
+        params = dataclasses.replace(params, **options)
+        if args.output is None and (params.logprobs is not None or not params.detokenize):
+            raise ValueError("logprobs and token ids are written only as JSON Lines. Add --output.")
+    return params
 
 
 def _pick(args: argparse.Namespace, options: Any) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TextIO
 
@@ -13,8 +14,10 @@ from tqdm import tqdm
 
 from nanoserve.cli import flags
 from nanoserve.cli.explain import explain
-from nanoserve.cli.prompt_file import Record, read_prompts, read_text
-from nanoserve.cli.results import Writer, harmless
+from nanoserve.cli.prompt_file import Record, read_records
+from nanoserve.cli.results import OutputError, Writer, harmless, silence
+from nanoserve.cli.signals import Terminated, raising_on_signals
+from nanoserve.cli.text_file import read_text
 from nanoserve.engine.engine import Engine
 from nanoserve.llm import LLM
 from nanoserve.options.checks import naming
@@ -22,7 +25,7 @@ from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.outputs import RequestOutput
 from nanoserve.options.sampling_params import SamplingParams
 
-STDIN, STDOUT = 0, 1  # as file descriptors
+STDIN = 0  # as a file descriptor
 
 
 def main(argv: list[str]) -> int:
@@ -31,25 +34,34 @@ def main(argv: list[str]) -> int:
         params = flags.sampling_params(args)
         refuse_to_overwrite(args)
         records = gather_records(args)
+        all_params = [own_params(record, params, args) for record in records]
         if args.explain:
             logging.basicConfig(format="%(message)s")
             logging.getLogger("nanoserve").setLevel(logging.INFO)
         with LLM(**flags.engine_options(args)) as llm:
-            submit(llm.engine, records, params, args)
+            submit(llm.engine, records, all_params, args)
+            alone = len(records) == 1 and all_params[0].n == 1
             # Only now, so that a run which fails to start leaves an earlier output as it was.
-            if args.output in (None, "-"):
-                return run(llm.engine, records, sys.stdout, args)
-            with open(args.output, "w", encoding="utf-8") as out:
-                return run(llm.engine, records, out, args)
+            with raising_on_signals(), open_output(args.output) as out:
+                writer = Writer(out, records, as_json=args.output is not None, alone=alone)
+                return run(llm.engine, writer, alone, args)
+    except Terminated:
+        return 143
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)  # or Python's last flush would complain
+        silence(sys.stdout)
         return 141
-    except (ValueError, TypeError, OSError) as error:
+    except (ValueError, TypeError, OSError, OutputError) as error:
         one_line = " ".join(str(error).split())
         print("error:", harmless(one_line), file=sys.stderr)
-        return 2
+        return 3 if isinstance(error, OutputError) else 2
+
+
+def open_output(name: str | None) -> AbstractContextManager[TextIO]:
+    if name is None or name == "-":
+        return nullcontext(sys.stdout)
+    return open(name, "w", encoding="utf-8")
 
 
 def refuse_to_overwrite(args: Namespace) -> None:
@@ -60,20 +72,31 @@ def refuse_to_overwrite(args: Namespace) -> None:
             raise ValueError("--output would overwrite the input. Choose another file.")
 
 
-def gather_records(args: Namespace) -> dict[str, Record]:
-    """The prompts, each under the name that an error would call it by."""
+def gather_records(args: Namespace) -> list[Record]:
     if args.input is not None:
         if args.prompts:
             raise ValueError("Give prompts as arguments or with --input, not both.")
-        records = read_prompts(args.input, args.input_format)
-    elif args.input_format:
-        raise ValueError("--input-format describes --input. Add --input FILE, or --input -.")
+        text = read_text(args.input, args.input_encoding or "utf-8")
+        records = read_records(args.input, text, args.input_format, args.prompt_key)
+    elif args.input_format or args.input_encoding or args.prompt_key:
+        raise ValueError(
+            "--input-format, --input-encoding and --prompt-key describe --input. Add --input FILE, "
+            "or --input -."
+        )
     else:
-        prompts = args.prompts or piped_prompts()
-        records = {f"prompt {i}": {"prompt": prompt} for i, prompt in enumerate(prompts, start=1)}
+        records = []
+        for number, prompt in enumerate(args.prompts or piped_prompts(), start=1):
+            records.append(Record(f"prompt {number}", {"prompt": prompt}, prompt))
     if not records:
         raise ValueError("There is no prompt. Give one as an argument, on a pipe or with --input.")
     return records
+
+
+def own_params(record: Record, params: SamplingParams, args: Namespace) -> SamplingParams:
+    if not record.options:
+        return params
+    with naming(record.place):
+        return flags.with_own_options(params, record.options, args)
 
 
 def piped_prompts() -> list[str]:
@@ -85,29 +108,28 @@ def piped_prompts() -> list[str]:
 
 
 def submit(
-    engine: Engine, records: dict[str, Record], params: SamplingParams, args: Namespace
+    engine: Engine, records: list[Record], all_params: list[SamplingParams], args: Namespace
 ) -> None:
     lora = None if args.lora is None else LoRARequest(args.lora, 1, args.lora)
-    for place, record in records.items():
-        with naming(place):
-            prompt: Any = record.get("prompt")
-            if args.raw and prompt is None:
+    for index, record in enumerate(records):
+        with naming(record.place):
+            prompt: Any = record.prompt
+            is_text = isinstance(prompt, str)
+            if args.raw and not is_text:
                 raise ValueError('"messages" need the chat template. Drop --raw.')
             if not args.raw:
-                messages = record.get("messages", [{"role": "user", "content": prompt}])
+                messages = [{"role": "user", "content": prompt}] if is_text else prompt
                 prompt = engine.render_chat(messages, add_generation_prompt=True)
-            engine.add_request(place, prompt, params, lora_request=lora)
+            engine.add_request(str(index), prompt, all_params[index], lora_request=lora)
 
 
-def run(engine: Engine, records: dict[str, Record], out: TextIO, args: Namespace) -> int:
-    alone = len(records) == 1 and args.n == 1
+def run(engine: Engine, writer: Writer, alone: bool, args: Namespace) -> int:
     streaming = alone and args.output is None and not args.explain
     if args.explain:
         engine.observer = partial(explain, engine.scheduler, engine.get_tokenizer())
-    writer = Writer(out, records, as_json=args.output is not None, alone=alone)
     tally = Tally()
     try:
-        with tqdm(records, unit="prompt", leave=False, disable=alone or args.explain) as bar:
+        with tqdm(writer.records, unit="prompt", leave=False, disable=alone or args.explain) as bar:
             while engine.has_unfinished_requests():
                 for result in engine.step():
                     tally.note(result)
@@ -132,6 +154,7 @@ class Tally:
         self.first_token: float | None = None
         self.num_tokens = 0
         self.endings: Counter[str | None] = Counter()
+        self.cause = ""  # of the last abort
 
     def note(self, result: RequestOutput) -> None:
         if self.first_token is None:
@@ -140,6 +163,8 @@ class Tally:
             for sample in result.outputs:
                 self.num_tokens += len(sample.token_ids)
                 self.endings[sample.finish_reason] += 1
+                if sample.finish_reason == "abort":
+                    self.cause = str(sample.stop_reason)
 
     def __str__(self) -> str:
         rate = self.num_tokens / (time.perf_counter() - self.start)
@@ -148,5 +173,5 @@ class Tally:
         if self.endings["length"]:
             parts.append(f"{self.endings['length']} cut off at the length limit")
         if self.endings["abort"]:
-            parts.append(f"{self.endings['abort']} ended by a failed grammar")
+            parts.append(f"{self.endings['abort']} aborted ({harmless(self.cause)})")
         return ", ".join(parts)

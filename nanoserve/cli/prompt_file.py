@@ -1,59 +1,129 @@
-"""Reads the command's input files, however they were saved: any BOM, line ending or locale."""
+"""Turns an input file, whatever its format, into records: a prompt and what goes with it."""
 
-import codecs
-import json
-import re
-import sys
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from reprlib import repr as show
 from typing import Any
 
-from nanoserve.options.checks import check, check_names, naming
+from nanoserve.cli import json_file, table_file
+from nanoserve.cli.text_file import BOM
+from nanoserve.options.checks import check, naming
+from nanoserve.options.engine_config import log
+from nanoserve.options.sampling_params import SamplingParams
+from nanoserve.options.vllm_only import VLLM_ONLY
 
-Record = dict[str, Any]  # "prompt" or "messages", and perhaps "id"
-# UTF-32's marks begin with UTF-16's, so they are tried first.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_LE, codecs.BOM_BE),
-}
-
-
-def read_text(name: str) -> str:
-    """A file, or standard input for "-", with every line ending as a newline."""
-    data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-    encoding = next((e for e, marks in MARKS.items() if data.startswith(marks)), "utf-8-sig")
-    text = re.sub("\r\n?", "\n", data.decode(encoding, errors="replace"))
-    try:
-        bad = data.decode(encoding).find("\0")  # a NUL means UTF-16 without a BOM, or no text
-    except UnicodeError:
-        bad = text.find("\ufffd")
-    if bad >= 0:
-        line = text.count("\n", 0, bad) + 1
-        raise ValueError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
-    return text
+FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+OPTIONS_KEY = "sampling_params"
+OPTION_LIKE = [
+    OPTIONS_KEY,
+    *SamplingParams.__dataclass_fields__,
+    *VLLM_ONLY["SamplingParams"],
+    *("max_new_tokens", "max_completion_tokens", "do_sample", "temp"),
+    *("response_format", "system", "tools"),
+]
 
 
-def read_prompts(name: str, form: str | None) -> dict[str, Record]:
-    """Each record, under its place in the file. Only the name or `form` makes a file JSON Lines."""
-    as_json = form == "jsonl" if form else name.lower().endswith((".jsonl", ".ndjson", ".json"))
-    records = {}
+@dataclass
+class Record:
+    place: str  # what an error calls it
+    fields: dict[str, Any]  # all that was given, which goes to the output again
+    prompt: str | list  # a text, or messages
+    options: dict[str, Any] = field(default_factory=dict)  # its own sampling params
+
+
+def read_records(name: str, text: str, form: str | None, prompt_key: str | None) -> list[Record]:
+    """Only the file's name or `form` makes it anything but a prompt on each line."""
+    chosen = form or FORMATS.get(Path(name).suffix.lower(), "text")
+    if chosen == "jsonl":
+        objects = json_file.read_objects(name, text)
+        return _with_warnings([_from_object(*item, prompt_key) for item in objects])
+    if chosen == "csv":
+        key = prompt_key or "prompt"
+        header = table_file.find_header(text, key)
+        if header is not None:
+            rows = table_file.read_rows(name, text, header)
+            return _with_warnings([_from_row(*row, key) for row in rows])
+        problem = f"{name} has no column {key!r}, only {_listed(table_file.likely_columns(text))}"
+        if form or prompt_key:
+            raise ValueError(f"{problem}. Name one of them with --prompt-key.")
+        log.warning(
+            "%s, so each line is a prompt. Name a column with --prompt-key, or confirm this with "
+            "--input-format text.",
+            problem,
+        )
+    elif prompt_key is not None:
+        raise ValueError(f"--prompt-key needs keys, and {name} is text. Add --input-format.")
+    return _from_lines(name, text)
+
+
+def _from_lines(name: str, text: str) -> list[Record]:
+    records = []
     # Not splitlines(), which also splits at characters that a prompt may contain.
-    for number, line in enumerate(read_text(name).split("\n"), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
-            place = f"{name}, line {number}"
-            with naming(place):
-                records[place] = _parse(line) if as_json else {"prompt": line}
+            if BOM in line:
+                log.warning(
+                    "%s, line %d has a byte-order mark inside it. If files were joined, "
+                    "the first lacks its last newline.",
+                    name,
+                    number,
+                )
+            records.append(Record(f"{name}, line {number}", {"prompt": line}, prompt=line))
     return records
 
 
-def _parse(line: str) -> dict[str, Any]:
-    try:
-        record = check("the line", json.loads(line.lstrip("\ufeff")), dict)
-        json.dumps(record, allow_nan=False)  # it has to go out again, in the output
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
-        raise ValueError(f'not JSON ({reason}). Put one {{"prompt": "..."}} on a line.') from None
-    check_names("A line", record, ("prompt", "messages", "id"))
-    if ("prompt" in record) == ("messages" in record):
-        raise ValueError('give either "prompt" or "messages".')
-    check("prompt", record.get("prompt", ""), str)
-    return record
+def _from_object(place: str, fields: dict[str, Any], prompt_key: str | None) -> Record:
+    """A key whose value is null counts as absent."""
+    with naming(place):
+        keys = [prompt_key] if prompt_key else ["prompt", "messages"]
+        given = [key for key in keys if fields.get(key) is not None]
+        if len(given) > 1:
+            raise ValueError('give either "prompt" or "messages", not both.')
+        if not given:
+            raise ValueError(
+                f"{' or '.join(map(repr, keys))} is missing or null. The keys here are "
+                f"{_listed(fields)}: name the prompt's with --prompt-key."
+            )
+        (key,) = given
+        prompt = fields[key]
+        has_messages = key == "messages" or (key == prompt_key and isinstance(prompt, list))
+        check(key, prompt, list if has_messages else str)
+        options = fields.get(OPTIONS_KEY)
+        return Record(
+            place, fields, prompt, {} if options is None else check(OPTIONS_KEY, options, dict)
+        )
+
+
+def _from_row(place: str, row: dict[str, str], prompt_key: str) -> Record:
+    with naming(place):
+        column = prompt_key
+        if column not in row:
+            column = next(name for name in row if table_file.is_same_name(name, prompt_key))
+        if not row[column].strip():
+            raise ValueError(f"the cell under {column!r} is empty. Fill it, or delete the row.")
+        options = {}
+        if row.get(OPTIONS_KEY, "").strip():
+            with naming(OPTIONS_KEY):
+                options = json_file.parse(row[OPTIONS_KEY])
+        return Record(place, row, row[column], check(OPTIONS_KEY, options, dict))
+
+
+def _with_warnings(records: list[Record]) -> list[Record]:
+    """Warn once of each key that its author may have meant as an option."""
+    seen = {OPTIONS_KEY}
+    for record in records:
+        for key in sorted(record.fields.keys() - seen):
+            seen.add(key)
+            if difflib.get_close_matches(key.lower(), OPTION_LIKE, cutoff=0.9):
+                log.warning(
+                    '%s: %r is only copied to the output. Options go under "sampling_params".',
+                    record.place,
+                    key,
+                )
+    return records
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(show(name) for name in list(names)[:20]) or "none"

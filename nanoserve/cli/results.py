@@ -1,65 +1,115 @@
 """Writes the replies, as text or as JSON Lines, in the order of their prompts."""
 
 import json
+import math
+import os
 import re
-from collections import deque
+from contextlib import suppress
 from dataclasses import asdict
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from nanoserve.cli.prompt_file import Record
-from nanoserve.options.outputs import RequestOutput
+from nanoserve.options.outputs import CompletionOutput, RequestOutput
 
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # What json.dumps leaves alone, though it could reach a terminal, split a line, or not be encoded.
 UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
+class OutputError(Exception):
+    """The output could not be written in mid-run, as on a full disk."""
+
+
 class Writer:
     """A result that finishes early is held until all those before it have been written."""
 
-    def __init__(self, out: TextIO, records: dict[str, Record], as_json: bool, alone: bool) -> None:
+    def __init__(self, out: TextIO, records: list[Record], as_json: bool, alone: bool) -> None:
         self.out = out
-        self.records = records  # by request id
+        self.records = records  # a request's id is its index here
         self.as_json = as_json
         self.ending = "\n" if alone else "\n\n"
-        self.unwritten = deque(records)
-        self.finished: dict[str, RequestOutput] = {}
+        self.finished: dict[int, RequestOutput] = {}
+        self.num_written = 0
         self.num_streamed = 0  # characters of the only reply that are out already
 
     def stream(self, result: RequestOutput) -> None:
         text = result.outputs[0].text
-        print(harmless(text[self.num_streamed :]), end="", file=self.out, flush=True)
+        self._emit(harmless(text[self.num_streamed :]))
         self.num_streamed = len(text)
 
     def hold(self, result: RequestOutput) -> None:
-        self.finished[result.request_id] = result
+        self.finished[int(result.request_id)] = result
 
     def write_what_is_due(self) -> None:
-        while self.unwritten and self.unwritten[0] in self.finished:
+        while self.num_written in self.finished:
             with tqdm.external_write_mode():  # clears the progress bar for the moment
-                self._write(self.finished.pop(self.unwritten.popleft()))
+                self._write(self.num_written)
+            self.num_written += 1
 
     def write_all_finished(self) -> None:
         """For a run that ends early: keep the results that were waiting for an earlier one."""
-        for request_id in self.unwritten:
-            if request_id in self.finished:
-                self._write(self.finished[request_id])
+        for index in sorted(self.finished):
+            self._write(index)
 
-    def _write(self, result: RequestOutput) -> None:
-        for sample in result.outputs:
+    def _write(self, index: int) -> None:
+        text = ""
+        for sample in self.finished[index].outputs:
             if self.as_json:
-                line = json_line(self.records[result.request_id] | asdict(sample))
-                print(line, file=self.out, flush=True)
+                text += json_line(self.records[index].fields, sample) + "\n"
             else:
-                text = harmless(sample.text[self.num_streamed :])
-                print(text, end=self.ending, file=self.out, flush=True)
+                text += harmless(sample.text[self.num_streamed :]) + self.ending
+        del self.finished[index]
+        self._emit(text)
+
+    def _emit(self, text: str) -> None:
+        size_before = None
+        with suppress(OSError):
+            size_before = os.fstat(self.out.fileno()).st_size
+        try:
+            self.out.write(text)
+            self.out.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            with suppress(OSError):
+                if size_before is not None:
+                    os.ftruncate(self.out.fileno(), size_before)  # takes back half a line
+            silence(self.out)
+            raise OutputError(
+                f"{self.out.name} cannot be written ({error.strerror}). It has the whole results "
+                f"of the first {self.num_written} prompt(s). Make room, and run the rest."
+            ) from None
 
 
-def json_line(fields: dict) -> str:
-    line = json.dumps(fields, ensure_ascii=False)
+def silence(out: TextIO) -> None:
+    """Send all further output nowhere, or the last flush would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
+
+
+def json_line(given: dict[str, Any], sample: CompletionOutput) -> str:
+    """The input's keys, and then the sample's. An input key gives way to a field of its name."""
+    made = _finite(asdict(sample))
+    carried = {}
+    for key, value in given.items():
+        name = key
+        while name in made or (name != key and name in given):
+            name = f"input_{name}"
+        carried[name] = value
+    line = json.dumps(carried | made, ensure_ascii=False)
     return UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no minus infinity, which a logprob can be. It becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def harmless(text: str) -> str:

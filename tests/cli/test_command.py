@@ -124,7 +124,7 @@ def test_a_file_reads_the_same_however_it_was_saved(run, tmp_path, encoding, nam
     [
         (b'{"prompt": "a"', "not JSON"),
         (b'"a"', "type dict"),
-        (b'{"promt": "a"}', "Did you mean 'prompt'"),
+        (b'{"promt": "a"}', "are 'promt': name the prompt's with --prompt-key"),
         (b'{"prompt": "a", "messages": []}', "either"),
         (b'{"prompt": 5}', "type str"),
         (b'{"prompt": "a", "id": NaN}', "not JSON"),
@@ -154,6 +154,9 @@ def test_a_bad_line_is_named_before_any_work_and_the_output_is_kept(run, tmp_pat
         (["a", "--regex", "("], "regex"),
         (["a", "--logprobs", 1], "--output"),
         (["a", "--logit-bias", "[1]"], "--logit-bias"),
+        (["a", "--logit-bias", "[" * 50_000], "--logit-bias"),
+        (["a", "--prompt-key", "q"], "Add --input"),
+        (["--input", INPUT_V1, "--input-encoding", "klingon"], "--input-encoding"),
         (["a", "--output", "absent/out.jsonl"], "absent/out.jsonl"),
         (["a", "--input", INPUT_V1], "not both"),
         (["--input", "absent.txt"], "absent.txt"),
@@ -244,3 +247,86 @@ def test_output_never_overwrites_the_schema_or_standard_input(run, folder, tmp_p
 
 def test_a_prompt_may_look_like_a_flag(run):
     assert [record["prompt"] for record in records(run, "--", "-5+3", "--n")] == ["-5+3", "--n"]
+
+
+def test_other_keys_are_carried_and_a_line_has_its_own_options(run, tmp_path, solo):
+    own = {"max_tokens": 2, "n": 2, "logit_bias": {"9": 99}}
+    lines = [
+        {"question": "a", "text": "mine", "input_text": 1},
+        {"question": "b", "sampling_params": own},
+        {"question": "c", "sampling_params": {"structured_outputs": {"choice": ["x"]}}},
+    ]
+    (path := tmp_path / "a.json").write_text(json.dumps(lines))
+    first, *second, third = records(run, "--input", path, "--prompt-key", "question", "--raw")
+    assert (first["input_input_text"], first["input_text"]) == ("mine", 1)
+    assert first["token_ids"] == solo("a", tiny.greedy(6)) and third["text"] == "x"
+    assert [(line["token_ids"], line["sampling_params"]) for line in second] == [([9, 9], own)] * 2
+    path.write_text('{"prompt": "a", "sampling_params": {"temprature": 0}}')
+    assert "line 1: sampling_params: " in run("--input", path, status=2)[1]
+
+
+def test_nan_weights_abort_with_the_cause_and_valid_json(run, folder, tmp_path):
+    model = tiny.reference(folder)
+    model.lm_head.weight.data[7] = float("nan")
+    model.save_pretrained(tiny.save_tokenizer(tmp_path))
+    out, err = run(
+        "a", "--model", tmp_path, "--output", "-", "--logprobs", 1, "--explain", status=1
+    )
+    line = json.loads(out, parse_constant=pytest.fail)
+    assert (line["finish_reason"], line["token_ids"]) == ("abort", [])
+    assert "not finite" in line["stop_reason"] and "1 aborted (the logits" in err
+
+
+def start(folder, *args, before=""):
+    program = f"{before}\nimport runpy; runpy.run_module('nanoserve.generate', run_name='__main__')"
+    basics = ["--model", folder, "--device", "cpu", "--raw", "--ignore-eos"]
+    command = [sys.executable, "-c", program, *map(str, [*basics, *args])]
+    return subprocess.Popen(command, env=tiny.environment(), stderr=subprocess.PIPE, text=True)
+
+
+@tiny.needs_linux
+def test_ctrl_c_during_an_import_that_would_swallow_it(folder):
+    swallow = """
+import os, signal, sys
+class Finder:
+    def find_spec(name, *rest):
+        if name == "torch":
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except BaseException:
+                pass
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Finder)
+"""
+    process = start(folder, "a", before=swallow)
+    assert (process.communicate()[1], process.returncode) == ("", 130)
+
+
+@tiny.needs_linux
+def test_sigterm_keeps_the_results_behind_a_slow_one(folder, tmp_path):
+    terminate = """
+import signal
+from nanoserve.engine.engine import Engine
+def step(engine, step=Engine.step):
+    if engine.stats().steps == 4:
+        signal.raise_signal(signal.SIGTERM)
+    return step(engine)
+Engine.step = step
+"""
+    lines = [{"prompt": "slow", "sampling_params": {"max_tokens": 99}}] + [{"prompt": "a"}] * 20
+    (tmp_path / "in.json").write_text(json.dumps(lines))
+    files = "--input", tmp_path / "in.json", "--output", tmp_path / "out"
+    process = start(folder, *files, "--max-tokens", 2, before=terminate)
+    assert "Traceback" not in process.communicate()[1] and process.returncode == 143
+    assert len((tmp_path / "out").read_bytes().splitlines()) == 20
+
+
+@tiny.needs_linux
+def test_a_full_disk_leaves_whole_lines(folder, tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
+    options = "--max-tokens", 2, "--backend", "torch", "--output", tmp_path / "out"
+    process = start(folder, *"abcdefgh", *options, before=limit)
+    err = process.communicate()[1]
+    lines = list(map(json.loads, (tmp_path / "out").read_bytes().splitlines()))
+    assert process.returncode == 3 and 0 < len(lines) < 8 and "Traceback" not in err
+    assert f"{tmp_path / 'out'} cannot be written" in err and f"first {len(lines)} prompt" in err

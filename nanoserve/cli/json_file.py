@@ -1,0 +1,50 @@
+"""Reads JSON objects: one on each line, or spread over several, or in arrays."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nanoserve.options.checks import check, naming
+
+BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+
+
+def read_objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object, with its place in the file."""
+    decoder = json.JSONDecoder()
+    line = 1
+    start = 0
+    end = 0
+    while True:
+        previous_start = start
+        start = BETWEEN_VALUES.match(text, end).end()  # type: ignore[union-attr]
+        if start == len(text):
+            return
+        line += text.count("\n", previous_start, start)
+        place = f"{name}, line {line}"
+        with naming(place):
+            value, end = _decode(decoder, text, start)
+        if isinstance(value, list):
+            for number, item in enumerate(value, start=1):
+                item_place = f"{place}, item {number}"
+                yield item_place, check(item_place, item, dict)
+        else:
+            yield place, check(place, value, dict)
+
+
+def _decode(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
+    try:
+        value, end = decoder.raw_decode(text, start)
+        json.dumps(value, allow_nan=False)  # it has to go out again, in the output
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f'not JSON ({error}). Put one {{"prompt": "..."}} on a line.') from None
+    return value, end
+
+
+def parse(text: str) -> Any:
+    """json.loads, but nesting that is too deep is a ValueError like any other."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None

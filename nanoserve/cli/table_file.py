@@ -1,0 +1,124 @@
+"""Reads CSV and TSV as spreadsheets save them. The prompt's column shows where the header is."""
+
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from nanoserve.options.engine_config import log
+
+DELIMITERS = ",", ";", "\t", "|"
+NO_DELIMITER = "\x1f"  # for a table of one column, where a comma is only a comma
+MAX_TITLE_ROWS = 10
+TOP_SIZE = 100_000  # the characters in which the header is looked for
+
+
+class Header(NamedTuple):
+    delimiter: str
+    columns: list[str]
+    num_lines: int  # up to its end
+    has_title: bool  # above it
+    is_padded: bool  # as in "id, prompt"
+
+
+def find_header(text: str, prompt_key: str) -> Header | None:
+    """The first row that has the prompt's column, unless the table seems to start before it."""
+    for delimiter in DELIMITERS:
+        has_title = False
+        rows = _top_rows(text, delimiter)
+        for index, (num_lines, cells) in enumerate(rows):
+            columns = [cell.strip() for cell in cells]
+            num_filled = len([column for column in columns if column])
+            if any(is_same_name(column, prompt_key) for column in columns):
+                below = [row for _, row in rows[index + 1 :] if row]
+                fits = len(columns) > 1 and all(len(row) == len(columns) for row in below[:1])
+                if has_title and not fits:  # likelier a prompt that has that word in it
+                    break
+                is_padded = f"{delimiter} " in text.split("\n", num_lines)[num_lines - 1]
+                chosen = delimiter if len(columns) > 1 else NO_DELIMITER
+                return Header(chosen, columns, num_lines, has_title, is_padded)
+            if num_filled > 1:
+                break
+            is_excels_note = delimiter.join(cells).startswith("sep=")
+            if num_filled == 1 and not is_excels_note:
+                has_title = True
+    return None
+
+
+def likely_columns(text: str) -> list[str]:
+    """The first row's cells, for a message that helps to choose --prompt-key."""
+    first_rows = [cells for d in DELIMITERS for _, cells in _top_rows(text.lstrip(), d)[:1]]
+    return max(first_rows, key=len, default=[])
+
+
+def is_same_name(column: str, key: str) -> bool:
+    return column.casefold() == key.casefold()
+
+
+def _top_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """Each with the number of the line on which it ends."""
+    reader = csv.reader(io.StringIO(text[:TOP_SIZE]), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    with suppress(csv.Error):
+        for cells in islice(reader, MAX_TITLE_ROWS + 2):
+            rows.append((reader.line_num, cells))
+    return rows
+
+
+def read_rows(name: str, text: str, header: Header) -> list[tuple[str, dict[str, str]]]:
+    """Each row, with its place in the file."""
+    if header.has_title:
+        log.warning("%s: what is above the header, on line %d, is skipped.", name, header.num_lines)
+    named = [column for column in header.columns if column]
+    if len(set(named)) < len(named):
+        raise ValueError(f"{name}: two columns have the same name. Rename one of {named}.")
+    csv.field_size_limit(2**31 - 1)
+    try:
+        return list(_rows(name, text, header, has_quoting=True))
+    except ValueError:
+        if header.delimiter != "\t":
+            raise
+    return list(_rows(name, text, header, has_quoting=False))  # TSV often has none
+
+
+def _rows(
+    name: str, text: str, header: Header, has_quoting: bool
+) -> Iterator[tuple[str, dict[str, str]]]:
+    body = (text + "\n").split("\n", header.num_lines)[-1]
+    reader = csv.reader(
+        io.StringIO(body),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+        skipinitialspace=header.is_padded,
+        strict=True,
+    )
+    while True:
+        place = f"{name}, line {header.num_lines + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise ValueError(
+                f'{place}: {error}. Put the cell in quotes, and write "" for each quote inside it.'
+            ) from None
+        if cells is None:
+            return
+        stripped = [cell.strip() for cell in cells]
+        is_header_again = stripped == header.columns  # as in files that were joined
+        if any(stripped) and not is_header_again:
+            yield place, _name_cells(place, cells, header.columns)
+
+
+def _name_cells(place: str, cells: list[str], columns: list[str]) -> dict[str, str]:
+    if any(cell.strip() for cell in cells[len(columns) :]):
+        raise ValueError(
+            f"{place} has {len(cells)} cells for {len(columns)} columns. Put a cell that contains "
+            "the delimiter in quotes, or if this is no table, add --input-format text."
+        )
+    cells = cells + [""] * (len(columns) - len(cells))
+    row = {}
+    for number, (column, cell) in enumerate(zip(columns, cells), start=1):
+        if column or cell:
+            row[column or f"column {number}"] = cell
+    return row

@@ -1,0 +1,152 @@
+"""Prompt files as people save them. Any bytes give records, or one clear error."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nanoserve.cli import text_file
+from nanoserve.cli.prompt_file import read_records
+
+TWO = [{"id": "1", "prompt": "Hello, you"}, {"id": "2", "prompt": 'Two "lines"\nof text; yes'}]
+CSV = 'id,prompt\n1,"Hello, you"\n2,"Two ""lines""\nof text; yes"\n'
+TEXTS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff"))
+
+
+def read(name, data, form=None, key=None, encoding="utf-8"):
+    data = data.encode() if isinstance(data, str) else data
+    return read_records(name, text_file.decode(name, data, encoding), form, key)
+
+
+def fields(*arguments, **options):
+    return [record.fields for record in read(*arguments, **options)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CSV,
+        "\ufeff" + CSV.replace("\n", "\r\n"),
+        'sep=;\nid;prompt\n1;Hello, you\n2;"Two ""lines""\nof text; yes"',
+        'id\tprompt\n1\tHello, you\n\t\n2\t"Two ""lines""\nof text; yes"\n\n',
+        'My prompts,\n\n"id","prompt",\n1,"Hello, you",\n2,"Two ""lines""\nof text; yes",\n,,\n',
+        'id, prompt\n1, "Hello, you"\n2, "Two ""lines""\nof text; yes"\n',
+        CSV.replace("\n2,", "\n\ufeffid,prompt\n2,"),
+    ],
+    ids=["plain", "Windows", "semicolons", "tabs", "a title", "padded", "two files joined"],
+)
+def test_a_table(text):
+    assert fields("a.csv", text) == fields("A.TSV", text) == fields("-", text, "csv") == TWO
+
+
+def test_a_table_of_one_column_and_one_in_another_encoding():
+    assert [r.prompt for r in read("a.csv", 'Prompt\nYes, no\n"a\nb"')] == ["Yes, no", "a\nb"]
+    data = "prompt;n\ncafé;1".encode("cp1252")
+    with pytest.raises(ValueError, match="line 2.*--input-encoding"):
+        read("a.csv", data)
+    assert read("a.csv", data, encoding="cp1252")[0].prompt == "café"
+
+
+def test_a_header_of_two_lines_and_a_tsv_without_quoting():
+    assert fields("a.csv", '"long\nname",prompt\n1,a') == [{"long\nname": "1", "prompt": "a"}]
+    assert read("a.tsv", 'id\tprompt\n1\t"Hello" she said')[0].prompt == '"Hello" she said'
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["id,type,question\n1,prompt,What?\n2,answer,Why?", "Hi\nDefine quick, prompt, fast\nBye"],
+)
+def test_a_later_row_with_that_word_is_no_header(text):
+    assert [record.prompt for record in read("a.csv", text)] == text.split("\n")
+
+
+def test_a_csv_without_the_column_is_read_as_lines_with_a_warning(caplog):
+    text = "id,question\n1,Why?"
+    assert [record.prompt for record in read("a.csv", text)] == ["id,question", "1,Why?"]
+    assert "'id', 'question'" in caplog.text and "--prompt-key" in caplog.text
+    assert [record.prompt for record in read("a.csv", text, key="question")] == ["Why?"]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_as_an_array_or_as_objects(indent):
+    assert fields("a.json", json.dumps(TWO, indent=indent)) == TWO
+    assert fields("a.json", "\n".join(json.dumps(row, indent=indent) for row in TWO)) == TWO
+
+
+def test_null_is_absent_and_any_key_can_hold_the_prompt():
+    messages = [{"role": "user", "content": "b"}]
+    lines = [{"prompt": "a", "messages": None}, {"prompt": None, "messages": messages}]
+    assert [record.prompt for record in read("a.json", json.dumps(lines))] == ["a", messages]
+    lines = [{"q": "a", "prompt": "carried"}, {"q": messages}]
+    assert [r.prompt for r in read("a.json", json.dumps(lines), key="q")] == ["a", messages]
+
+
+def test_joined_text_files():
+    assert [record.prompt for record in read("a.txt", "\ufeffa\r\n\ufeffb\n")] == ["a", "b"]
+
+
+def test_a_key_that_looks_like_an_option_gets_one_warning(caplog):
+    read("a.jsonl", '{"prompt": "a", "temprature": 0, "answer": 1}\n' * 3)
+    assert len(caplog.records) == 1 and "line 1: 'temprature'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, text, options, message",
+    [
+        ("a.csv", "id,prompt\n1,Hello, you", {}, "line 2 has 3 cells for 2"),
+        ("a.csv", 'id,prompt\n1,a\n2,"open\n3,b', {}, "line 3.*quotes"),
+        ("a.csv", "id,prompt\n1,", {}, "line 2.*empty"),
+        ("a.csv", "prompt,prompt\n1,2", {}, "same name"),
+        ("a.csv", "id,question\n1,a", {"key": "q"}, "'id', 'question'"),
+        ("a.json", '[{"prompt": "a"},\n{"question": "b"}]', {}, "item 2.*'question'"),
+        ("a.json", "[" * 50_000, {}, "not JSON"),
+        ("a.json", '{"prompt": "a", "sampling_params": 1}', {}, "sampling_params"),
+        ("a.txt", "a", {"key": "q"}, "--input-format"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_is_ambiguous_is_refused(name, text, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        read(name, text, **options)
+
+
+def test_an_input_without_end(monkeypatch):
+    class Endless(io.RawIOBase):
+        def read(self, size):
+            return b"y" * size
+
+    monkeypatch.setattr(text_file, "MAX_PIPED_BYTES", 2**20)
+    monkeypatch.setattr("sys.stdin", type("Stdin", (), {"buffer": Endless()}))
+    with pytest.raises(ValueError, match="not ended after 1 MiB"):
+        text_file.read_text("-")
+
+
+PIECES = st.sampled_from(
+    [*'{}[]",;:\n\r\t |\ufeff1', "prompt", '"prompt"', "null", "sampling_params"]
+)
+
+
+@given(
+    st.sampled_from(["a.txt", "a.json", "a.csv"]),
+    st.binary() | st.lists(PIECES, max_size=30).map("".join),
+)
+def test_any_bytes_give_records_or_one_clear_error(name, data):
+    try:
+        records = read(name, data)
+    except (ValueError, TypeError) as error:
+        assert type(error) in (ValueError, TypeError) and str(error).startswith(name)
+    else:
+        assert all(isinstance(record.prompt, str | list) for record in records)
+
+
+@given(st.lists(TEXTS.filter(str.strip), min_size=1, max_size=5), st.sampled_from(",;\t"))
+def test_whatever_the_standard_library_writes_is_read_back(prompts, delimiter):
+    rows = [{"id": str(i), "prompt": prompt} for i, prompt in enumerate(prompts)]
+    file = io.StringIO()
+    writer = csv.DictWriter(file, ["id", "prompt"], delimiter=delimiter)
+    writer.writeheader(), writer.writerows(rows)
+    assert fields("a.csv", file.getvalue()) == rows
+    assert fields("a.json", json.dumps(rows, ensure_ascii=False)) == rows
