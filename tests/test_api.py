@@ -76,8 +76,8 @@ def test_an_aborted_id_can_be_used_again_at_once(folder, solo):
 def test_errors_speak_of_what_the_user_typed(folder, llm):
     with pytest.raises(TypeError, match="^LLM does not take 'colour'. It takes"):
         tiny.engine(folder, colour=True)
-    with pytest.raises(TypeError, match="'prompt_logprobs'. It is an option of vLLM's"):
-        SamplingParams(prompt_logprobs=1)
+    with pytest.raises(TypeError, match="'best_of'. It is an option of vLLM's"):
+        SamplingParams(best_of=1)
     messages = [{"role": "user", "content": "hello"}]
     for name in "add_generation_prompt", "chat_template_kwargs":
         with pytest.raises(TypeError, match=name):

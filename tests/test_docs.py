@@ -18,7 +18,7 @@ PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 COMMAND = "python -m nanoserve.generate "
 PROGRAMS = "nanoserve.generate", "pytest"
-SLOW = "--backend triton", "--tensor-parallel-size"  # these have tests of their own
+SLOW = "--backend triton", "--tensor-parallel-size", "--trace"  # these have tests of their own
 # What the labs ask a student to add, and names that belong to other programs.
 NOT_OURS = {"kernels/lora.py", "breakpoint", "wsl"}
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -146,6 +146,12 @@ def test_the_warm_up_lecture():
 def test_the_aliasing_lecture():
     broken, fixed, _ = example("list_aliasing.py").split("\n\n")
     assert broken.endswith("[41, 42]: WRONG") and fixed.endswith("[31, 32]: right")
+
+
+def test_the_picture_gets_transformers_answer():
+    ours, theirs, cached = example("look_at_a_picture.py").splitlines()
+    assert ours.partition(":")[2].strip() == theirs.partition(":")[2].strip()
+    assert "circle" in ours and int(cached.split()[2]) >= 64
 
 
 def test_training_shortens_the_answers():

@@ -5,10 +5,14 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import pytest
+import torch
+
 from nanoserve import SamplingParams, StructuredOutputsParams
 from tests import tiny
 
 PER_ENGINE = 30
+ROWS = torch.randn(tiny.VOCAB, 64, generator=torch.Generator().manual_seed(0)) / 5
 GRAMMARS = [
     {"regex": "(cats ){1,5}[0-9]+"},
     {"choice": ["yes", "no"]},
@@ -29,11 +33,12 @@ def random_engine(rng, folder):
             [None, tiny.DRAFTS, tiny.DRAFTS | {"num_speculative_tokens": 9}]
         ),
         enable_lora=True,
+        enable_prompt_embeds=True,
         max_loras=rng.randint(1, 3),
     )
 
 
-def random_request(rng, adapters):
+def random_request(rng, adapters, pictures=False):
     stem = tiny.prompt(rng.choice([3, 30]), rng.randrange(3)) * 10  # shared, and often repetitive
     prompt = stem[: rng.randint(0, 30)] + tiny.prompt(rng.randint(1, 4), rng.random())
     extras = [
@@ -45,6 +50,8 @@ def random_request(rng, adapters):
         {"frequency_penalty": 1},
         {"stop_token_ids": list(range(20, 40))},
         {"logprobs": 1},
+        {"prompt_logprobs": 1},
+        {"prompt_logprobs": 0, "n": 2},
     ]
     endings = [{}, {}, {"min_tokens": 4, "logit_bias": {tiny.EOS: 5}}]
     endings += [{"structured_outputs": StructuredOutputsParams(**rng.choice(GRAMMARS))}]
@@ -53,6 +60,8 @@ def random_request(rng, adapters):
     params = SamplingParams(
         seed=rng.randrange(10**6), **basics | first | second | rng.choice(endings)
     )
+    if pictures and params.prompt_logprobs is None and rng.random() < 0.25:
+        prompt = {"prompt_embeds": ROWS[prompt]}  # with the same shared stems
     return prompt, params, rng.choice([None, None, *adapters])
 
 
@@ -76,7 +85,7 @@ def run_engine(seed, folder, adapters, alone):
     for _ in range(20_000):  # a bound, so that a request which never ends fails the test
         while len(requests) < PER_ENGINE and rng.random() < 0.3:
             prompt, params, lora = requests[name := str(len(requests))] = random_request(
-                rng, adapters
+                rng, adapters, pictures=True
             )
             llm.engine.add_request(name, prompt, params, lora_request=lora)
         aborted.add(disturb(rng, llm, [name for name in requests if name not in outputs]))
@@ -87,6 +96,12 @@ def run_engine(seed, folder, adapters, alone):
     tiny.assert_idle(llm)  # with nothing running, every row and adapter slot is free too
 
     for name, (prompt, params, lora) in requests.items():
+        times = [t for t in vars(outputs[name].metrics).values() if t is not None]
+        assert times == sorted(times) and (len(times) == 4 or name in aborted), (seed, name)
+        if params.prompt_logprobs is not None and name not in aborted:
+            (solo,) = alone.generate(prompt, params, use_tqdm=False, lora_request=lora)
+            expected = pytest.approx(tiny.prompt_scores(solo), abs=1e-4)
+            assert tiny.prompt_scores(outputs[name]) == expected, (seed, name)
         for sample in outputs[name].outputs:
             own = replace(params, n=1, seed=params.seed + sample.index)
             (expected,) = tiny.samples(alone, prompt, own, lora)
@@ -101,7 +116,13 @@ def run_engine(seed, folder, adapters, alone):
 
 def test_every_request_equals_its_solo_run(folder, adapters, request):
     """The stressed engines have the default back end, and the solo runs have the reference."""
-    alone = tiny.engine(folder, backend="torch", enable_prefix_caching=False, enable_lora=True)
+    alone = tiny.engine(
+        folder,
+        backend="torch",
+        enable_prefix_caching=False,
+        enable_lora=True,
+        enable_prompt_embeds=True,
+    )
     totals = Counter()
     for seed in range(-(-request.config.getoption("--stress") // PER_ENGINE)):
         totals += run_engine(seed, folder, adapters, alone)

@@ -137,6 +137,13 @@ def tokens(llm, prompts, params, lora=None):
     return [sample.token_ids for sample in samples(llm, prompts, params, lora)]
 
 
+def prompt_scores(result):
+    """The logprob of each prompt token but the first."""
+    assert result.prompt_logprobs[0] is None
+    pairs = zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True)
+    return [entries[token].logprob for token, entries in pairs]
+
+
 def drain(llm):
     """Step until every added request has finished. Returns their last outputs, by id."""
     outputs = {}

@@ -13,7 +13,14 @@ from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsP
 
 # Where the command differs from the library: it should give a whole, sensible answer.
 DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}
-WITHOUT_OWN_FLAG = "seed", "enable_lora", "max_loras", "max_logprobs", "detokenize"
+WITHOUT_OWN_FLAG = (
+    "seed",
+    "enable_lora",
+    "max_loras",
+    "max_logprobs",
+    "detokenize",
+    "enable_prompt_embeds",
+)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -41,6 +48,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--raw", action="store_true", help="do not wrap prompts in the chat template")
     add("--seed", type=int, metavar="N", help="make the run repeatable")
     add("--explain", action="store_true", help="show the memory plan, and each step's batches")
+    add("--trace", metavar="FILE", help="write a timeline that Perfetto or Chrome opens")
     add = _add_options(parser, "sampling", SamplingParams)
     add("--stop", action="append", metavar="TEXT", help="stop at this text; may be repeated")
     add("--stop-token-ids", type=int, action="append", metavar="N", help="may be repeated")
@@ -104,8 +112,8 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     # The seed is the engine's, so that a prompt which is given twice gets two samples.
     options = _pick(args, SamplingParams)
     del options["seed"]
-    if args.logprobs is not None and args.output is None:
-        raise ValueError("--logprobs are written only as JSON Lines. Add --output FILE.")
+    if args.output is None and (args.logprobs is not None or args.prompt_logprobs is not None):
+        raise ValueError("logprobs are written only as JSON Lines. Add --output FILE.")
     schema = args.json_schema
     if schema and not schema.startswith("{"):
         schema = read_text(schema)
@@ -126,7 +134,8 @@ def with_own_options(
         if isinstance(options.get("structured_outputs"), dict):
             options["structured_outputs"] = StructuredOutputsParams(**options["structured_outputs"])
         params = dataclasses.replace(params, **options)
-        if args.output is None and (params.logprobs is not None or not params.detokenize):
+        wants_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        if args.output is None and (wants_logprobs or not params.detokenize):
             raise ValueError("logprobs and token ids are written only as JSON Lines. Add --output.")
     return params
 

@@ -18,6 +18,7 @@ from nanoserve.cli.prompt_file import Record, read_records
 from nanoserve.cli.results import OutputError, Writer, harmless, silence
 from nanoserve.cli.signals import Terminated, raising_on_signals
 from nanoserve.cli.text_file import read_text
+from nanoserve.cli.trace import tracing
 from nanoserve.engine.engine import Engine
 from nanoserve.llm import LLM
 from nanoserve.options.checks import naming
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> int:
             submit(llm.engine, records, all_params, args)
             alone = len(records) == 1 and all_params[0].n == 1
             # Only now, so that a run which fails to start leaves an earlier output as it was.
-            with raising_on_signals(), open_output(args.output) as out:
+            with raising_on_signals(), trace(llm.engine, args), open_output(args.output) as out:
                 writer = Writer(out, records, as_json=args.output is not None, alone=alone)
                 return run(llm.engine, writer, alone, args)
     except Terminated:
@@ -58,6 +59,12 @@ def main(argv: list[str]) -> int:
         return 3 if isinstance(error, OutputError) else 2
 
 
+def trace(engine: Engine, args: Namespace) -> AbstractContextManager[None]:
+    if args.trace is None:
+        return nullcontext()
+    return tracing(args.trace, on_gpu=engine.config.device != "cpu")
+
+
 def open_output(name: str | None) -> AbstractContextManager[TextIO]:
     if name is None or name == "-":
         return nullcontext(sys.stdout)
@@ -65,11 +72,14 @@ def open_output(name: str | None) -> AbstractContextManager[TextIO]:
 
 
 def refuse_to_overwrite(args: Namespace) -> None:
-    if args.output is None or not os.path.isfile(args.output):
-        return
-    for source in args.input, args.json_schema, STDIN:
-        if source is not None and os.path.isfile(source) and os.path.samefile(source, args.output):
-            raise ValueError("--output would overwrite the input. Choose another file.")
+    if args.trace and args.output and os.path.realpath(args.trace) == os.path.realpath(args.output):
+        raise ValueError("--trace would overwrite --output. Choose another file.")
+    for flag, target in ("--output", args.output), ("--trace", args.trace):
+        if target is None or not os.path.isfile(target):
+            continue
+        for source in args.input, args.json_schema, STDIN:
+            if source is not None and os.path.isfile(source) and os.path.samefile(source, target):
+                raise ValueError(f"{flag} would overwrite the input. Choose another file.")
 
 
 def gather_records(args: Namespace) -> list[Record]:

@@ -5,13 +5,12 @@ import math
 import os
 import re
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from nanoserve.cli.prompt_file import Record
-from nanoserve.options.outputs import CompletionOutput, RequestOutput
+from nanoserve.options.outputs import CompletionOutput, Logprob, RequestOutput
 
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # What json.dumps leaves alone, though it could reach a terminal, split a line, or not be encoded.
@@ -55,9 +54,10 @@ class Writer:
 
     def _write(self, index: int) -> None:
         text = ""
-        for sample in self.finished[index].outputs:
+        result = self.finished[index]
+        for sample in result.outputs:
             if self.as_json:
-                text += json_line(self.records[index].fields, sample) + "\n"
+                text += json_line(self.records[index].fields, result, sample) + "\n"
             else:
                 text += harmless(sample.text[self.num_streamed :]) + self.ending
         del self.finished[index]
@@ -88,9 +88,12 @@ def silence(out: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
 
 
-def json_line(given: dict[str, Any], sample: CompletionOutput) -> str:
+def json_line(given: dict[str, Any], result: RequestOutput, sample: CompletionOutput) -> str:
     """The input's keys, and then the sample's. An input key gives way to a field of its name."""
-    made = _finite(asdict(sample))
+    made = _finite(vars(sample))
+    if result.prompt_logprobs is not None:
+        made["prompt_token_ids"] = result.prompt_token_ids
+        made["prompt_logprobs"] = _finite(result.prompt_logprobs)
     carried = {}
     for key, value in given.items():
         name = key
@@ -103,6 +106,8 @@ def json_line(given: dict[str, Any], sample: CompletionOutput) -> str:
 
 def _finite(value: Any) -> Any:
     """JSON has no minus infinity, which a logprob can be. It becomes null."""
+    if isinstance(value, Logprob):
+        return _finite(vars(value))
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

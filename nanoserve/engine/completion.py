@@ -1,10 +1,11 @@
 """The user's side of a request: its text, its logprobs, and when it is finished."""
 
+import time
 from dataclasses import dataclass, replace
 
 from nanoserve.engine.detokenizer import Detokenizer, Spelling
 from nanoserve.loading.tokenizer import Tokenizer
-from nanoserve.options.outputs import CompletionOutput, Logprob, RequestOutput
+from nanoserve.options.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from nanoserve.runner.sampler import BROKEN_LOGITS, TokenLogprobs
 from nanoserve.scheduler.request import Request
 
@@ -30,13 +31,22 @@ class Completion:
         self.decodes_each_token = streamed or bool(params.stop)
         self.reported_as: str | None = None  # its parent's id, if that is in the Outbox
         self.logprobs: list[dict[int, Logprob]] = []
+        self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the prompt's second token on
         self.rebuild()
+
+    def commit_prompt(self, logprobs: list[TokenLogprobs]) -> None:
+        num_top = self.request.params.prompt_logprobs
+        self.prompt_logprobs += [self._describe(entry, num_top) for entry in logprobs]
+        self.request.num_scored = len(self.prompt_logprobs)  # last, as in `commit`
 
     def commit(self, token: int, logprobs: TokenLogprobs | None) -> None:
         if token == BROKEN_LOGITS:
             return self.finish("abort", NOT_FINITE)
+        metrics = self.request.metrics
+        if metrics and metrics.first_token_time is None:
+            metrics.first_token_time = time.time()
         if logprobs is not None:
-            self.logprobs.append(self._describe(logprobs))
+            self.logprobs.append(self._describe(logprobs, self.request.params.logprobs))
         self._account_for(token, position=len(self.request.token_ids))
         self.request.token_ids.append(token)  # last: until here, `rebuild` undoes it all
 
@@ -50,6 +60,7 @@ class Completion:
         self.spelling = Spelling(self.tokenizer) if request.params.logprobs is not None else None
         num_generated = len(request.token_ids) - request.num_prompt_tokens
         del self.logprobs[num_generated:]
+        del self.prompt_logprobs[request.num_scored :]
         if request.matcher:
             request.matcher.reset()
         for position in range(request.num_prompt_tokens, len(request.token_ids)):
@@ -58,6 +69,7 @@ class Completion:
     def finish(self, reason: str, stop_reason: str | int | None = None) -> None:
         self.detokenizer.update(last=True)
         self.request.proposer = None  # its index is large, and a Request outlives its reply
+        self.finished_time = time.time()
         self.stop_reason = stop_reason
         self.finish_reason = reason
 
@@ -89,10 +101,9 @@ class Completion:
             text = self.spelling.add(token, is_last=position + 1 == self.request.max_length)
             logprobs[token] = replace(logprobs[token], decoded_token=text)
 
-    def _describe(self, logprobs: TokenLogprobs) -> dict[int, Logprob]:
-        """The sampled token, and as many of the likeliest as the request asked for."""
-        num_top = self.request.params.logprobs or 0
-        vocab_ranks = [logprobs.vocab_rank, *range(1, num_top + 1)]
+    def _describe(self, logprobs: TokenLogprobs, num_top: int | None) -> dict[int, Logprob]:
+        """The token itself, and that many of the likeliest."""
+        vocab_ranks = [logprobs.vocab_rank, *range(1, (num_top or 0) + 1)]
         described = {}
         for token, value, vocab_rank in zip(logprobs.token_ids, logprobs.values, vocab_ranks):
             text = self.tokenizer.decode_continuation([token]) if self.tokenizer else None
@@ -125,17 +136,27 @@ class ParentRequest:
     prompt: str | None
     prompt_token_ids: list[int]
     completions: list[Completion]
+    metrics: RequestMetrics
 
     @property
     def finished(self) -> bool:
         return all(completion.finish_reason for completion in self.completions)
 
     def output(self) -> RequestOutput:
+        first = self.completions[0]  # the only one that scores the prompt
+        prompt_logprobs = None
+        if first.request.params.prompt_logprobs is not None:
+            prompt_logprobs = [None, *first.prompt_logprobs]
+        finished = self.finished
+        if finished:
+            self.metrics.finished_time = max(each.finished_time for each in self.completions)
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
             prompt_token_ids=self.prompt_token_ids,
             outputs=[completion.output(i) for i, completion in enumerate(self.completions)],
-            finished=self.finished,
-            num_cached_tokens=self.completions[0].request.num_cached_tokens or 0,
+            finished=finished,
+            num_cached_tokens=first.request.num_cached_tokens or 0,
+            prompt_logprobs=prompt_logprobs,
+            metrics=self.metrics,
         )

@@ -87,6 +87,8 @@ class Engine:
             return self.outbox.collect() if report else []
 
     def _commit(self, batch: ScheduleBatch, sampled: Sampled) -> None:
+        for seq, logprobs in (sampled.prompt_logprobs or {}).items():
+            self.unfinished[batch.requests[seq].id].commit_prompt(logprobs)
         for request, logits_rows in self.scheduler.verify(batch, sampled.token_ids):
             completion = self.unfinished[request.id]
             if completion.reported_as is not None:

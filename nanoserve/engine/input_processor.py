@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 from nanoserve.engine.completion import Completion, ParentRequest
 from nanoserve.loading.adapters import AdapterReader
 from nanoserve.loading.model_config import ModelConfig
+from nanoserve.loading.prompt_embeds import read_prompt_embeds
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.checks import check, check_list, check_names
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import LoRARequest
+from nanoserve.options.outputs import RequestMetrics
 from nanoserve.options.sampling_params import BIG, MAX_COPIED_TOKENS, SamplingParams
 from nanoserve.scheduler.grammar import GrammarCompiler
 from nanoserve.scheduler.ngram import NgramProposer
@@ -47,8 +50,13 @@ class InputProcessor:
         lora_request: LoRARequest | None,
         streamed: bool,
     ) -> ParentRequest:
-        text, token_ids = self._read_prompt(prompt)
+        metrics = RequestMetrics(arrival_time=time.time())
         params = self._checked_copy(params)
+        embeds = None
+        if isinstance(prompt, dict) and "prompt_embeds" in prompt:
+            embeds = read_prompt_embeds(prompt, params, self.config, self.model_config)
+            prompt = {"prompt": prompt.get("prompt"), "prompt_token_ids": [0] * len(embeds)}
+        text, token_ids = self._read_prompt(prompt)
         if params.n * len(token_ids) > MAX_COPIED_TOKENS:
             raise ValueError(
                 f"n={params.n} samples of a prompt of {len(token_ids):,} tokens are over "
@@ -71,7 +79,11 @@ class InputProcessor:
                 params=params,
                 seed=(seed + index) % 2**64,
                 adapter=adapter,
+                prompt_embeds=embeds,
+                metrics=metrics,
             )
+            if index == 0 and params.prompt_logprobs is not None:
+                request.num_to_score = len(token_ids) - 1
             if params.structured_outputs:
                 request.matcher = self._grammars.matcher(
                     params.structured_outputs, self._stop_token_ids(params)
@@ -80,7 +92,7 @@ class InputProcessor:
                 request.proposer = NgramProposer(self.config.speculative_config)
             eos_token_ids = self.model_config.eos_token_ids
             completions.append(Completion(request, tokenizer, eos_token_ids, streamed))
-        return ParentRequest(request_id, text, token_ids, completions)
+        return ParentRequest(request_id, text, token_ids, completions, metrics)
 
     def get_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -112,10 +124,9 @@ class InputProcessor:
         copy = replace(params)  # which checks it again: the caller may have changed theirs
         self._check_ids("stop_token_ids", copy.stop_token_ids)
         self._check_ids("logit_bias", list(copy.logit_bias or ()))
-        if copy.logprobs is not None:
-            check(
-                "logprobs, given max_logprobs,", copy.logprobs, int, (0, self.config.max_logprobs)
-            )
+        for name, count in ("logprobs", copy.logprobs), ("prompt_logprobs", copy.prompt_logprobs):
+            if count is not None:
+                check(f"{name}, given max_logprobs,", count, int, (0, self.config.max_logprobs))
         if copy.stop:
             self.get_tokenizer()  # fails now if there is none
         return copy
@@ -126,7 +137,7 @@ class InputProcessor:
             prompt = {"prompt": prompt}
         elif not isinstance(prompt, dict):
             prompt = {"prompt_token_ids": prompt}
-        check_names("A prompt", prompt, ("prompt", "prompt_token_ids"))
+        check_names("A prompt", prompt, ("prompt", "prompt_token_ids", "prompt_embeds"))
         text = prompt.get("prompt")
         if "prompt_token_ids" in prompt:
             ids = check("a prompt that is not a string", prompt["prompt_token_ids"], list)

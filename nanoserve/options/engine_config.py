@@ -51,6 +51,7 @@ class EngineConfig(Options):
     enable_lora: bool = option(False, "make room for LoRA adapters")
     max_loras: int = option(4, "the most adapters in a step", 1, 256)
     max_lora_rank: int = option(16, "the highest rank of an adapter", 1, 1024)
+    enable_prompt_embeds: bool = option(False, "accept prompts that are given as embeddings")
     tensor_parallel_size: int = option(1, "split the model over this many processes", 1, 1024)
     speculative_config: Any = None  # a dict of SpeculativeConfig's fields
     revision: str | None = option(None, "a branch, tag or commit of a model on the hub")

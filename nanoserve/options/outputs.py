@@ -1,6 +1,6 @@
 """The plain data that comes out of the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,16 @@ class CompletionOutput:
 
 
 @dataclass
+class RequestMetrics:
+    """Times as `time.time()` gives them. All outputs of a request share this, and see it fill."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass
 class RequestOutput:
     request_id: str
     prompt: str | None
@@ -31,6 +41,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int  # prompt tokens that the prefix cache supplied
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # the first token has none
+    metrics: RequestMetrics | None = field(default=None, compare=False)
 
 
 @dataclass

@@ -65,6 +65,7 @@ class SamplingParams(Options):
     skip_special_tokens: bool = option(True, "leave special tokens out of the text")
     detokenize: bool = option(True, "False leaves the text empty")
     logprobs: int | None = option(None, "report this many top log-probabilities", 0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = option(None, "the same for each prompt token", 0, MAX_LOGPROBS)
     repetition_penalty: float = option(1.0, "above 1, avoid tokens seen so far", 1e-6, 10**6)
     presence_penalty: float = option(0.0, "taken off tokens already generated", -2, 2)
     frequency_penalty: float = option(0.0, "taken off for each time a token was generated", -2, 2)

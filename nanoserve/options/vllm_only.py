@@ -10,12 +10,12 @@ _LLM = """
     async_scheduling max_seq_len_to_capture compilation_config attention_backend
     pipeline_parallel_size data_parallel_size enable_expert_parallel distributed_executor_backend
     disable_custom_all_reduce worker_cls worker_extension_cls max_cpu_loras lora_dtype
-    fully_sharded_loras enable_prompt_embeds limit_mm_per_prompt mm_processor_kwargs
+    fully_sharded_loras limit_mm_per_prompt mm_processor_kwargs
     allowed_local_media_path pooler_config structured_outputs_config guided_decoding_backend
     reasoning_parser logits_processors rope_scaling rope_theta use_tqdm_on_load
 """
 _SAMPLING = """
-    best_of prompt_logprobs logprob_token_ids flat_logprobs spaces_between_special_tokens
+    best_of logprob_token_ids flat_logprobs spaces_between_special_tokens
     output_kind bad_words allowed_token_ids logits_processors truncate_prompt_tokens extra_args
     guided_decoding skip_reading_prefix_cache thinking_token_budget repetition_detection
     use_beam_search length_penalty
@@ -33,5 +33,5 @@ VLLM_ONLY = {
     "StructuredOutputsParams": _STRUCTURED.split(),
     "SpeculativeConfig": _SPECULATIVE.split(),
     "chat": ["chat_template_content_format", "mm_processor_kwargs", "tokenization_kwargs"],
-    "A prompt": ["multi_modal_data", "prompt_embeds", "cache_salt", "token_type_ids"],
+    "A prompt": ["multi_modal_data", "cache_salt", "token_type_ids"],
 }

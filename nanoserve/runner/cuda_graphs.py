@@ -84,6 +84,8 @@ class DecodeGraphs:
         self.hidden[: len(batch.token_ids)].copy_(forward(batch))
 
     def fits(self, batch: ForwardBatch) -> bool:
+        if batch.prompt_embeds is not None:
+            return False
         return batch.max_query_len <= self.max_query_len and len(batch.token_ids) <= self.sizes[-1]
 
     def replay(self, batch: ForwardBatch) -> Tensor:

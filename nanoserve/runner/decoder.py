@@ -78,6 +78,9 @@ class Decoder:
         eps = self.model_config.norm_eps
         step = self._prepare(batch, cache)
         x = kernels.embed(batch.token_ids, self.embedding.matrix)  # [num_tokens, hidden_size]
+        if batch.prompt_embeds is not None:
+            looked_up = kernels.to_tensor(x)
+            looked_up[batch.prompt_embeds.indices] = batch.prompt_embeds.values.to(looked_up.dtype)
         residual = kernels.from_tensor(torch.zeros_like(kernels.to_tensor(x)))
         # Each half of a layer leaves its result in x, and the next norm adds it to the residual.
         for layer, (keys, values) in zip(self.layers, cache):

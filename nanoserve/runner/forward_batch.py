@@ -50,6 +50,20 @@ class Penalties:
 
 
 @dataclass(frozen=True)
+class PromptEmbeds:
+    indices: Tensor  # [num_given]: the tokens that are given as embeddings, such as a picture's
+    values: Tensor  # [num_given, hidden_size]
+
+
+@dataclass(frozen=True)
+class PromptScoring:
+    indices: Tensor  # [num_scored]: the prompt tokens whose successor's logprob is wanted
+    successors: Tensor  # [num_scored]
+    seqs: Tensor  # [num_scored]: whose they are
+    num_top: int  # the most of the likeliest tokens that any of those asks for
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     # For the model. The sequences' tokens are laid end to end, with no padding.
     token_ids: Tensor  # [num_tokens]
@@ -61,6 +75,7 @@ class ForwardBatch:
     max_query_len: int
     num_prompts: int  # sequences with too many tokens in this step to pass for a decode
     lora_slots: Tensor | None  # [num_tokens]: -1 for the base model
+    prompt_embeds: PromptEmbeds | None
 
     # For the sampler.
     logits_indices: Tensor  # [num_logits_rows]: which of the tokens are logits rows
@@ -69,3 +84,4 @@ class ForwardBatch:
     logit_bias: LogitBias | None
     penalties: Penalties | None
     logprob_rows: Tensor | None  # the logits rows that want logprobs
+    prompt_scoring: PromptScoring | None

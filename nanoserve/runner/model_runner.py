@@ -12,10 +12,13 @@ from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import Adapter
 from nanoserve.runner import cuda_graphs, sampler
 from nanoserve.runner.decoder import Decoder, KVCache
-from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.runner.forward_batch import ForwardBatch, PromptScoring
 from nanoserve.runner.lora import allocate_lora_slots, fill_lora_slot
+from nanoserve.runner.sampler import TokenLogprobs
 from nanoserve.runner.upload import upload
 from nanoserve.runner.weights import Weights
+
+SCORED_AT_ONCE = 48  # prompt tokens
 
 
 class ModelRunner:
@@ -46,11 +49,17 @@ class ModelRunner:
         return upload(batch, self.device)
 
     def run(self, batch: ForwardBatch) -> sampler.Sampled:
+        hidden = self.forward_or_replay(batch)
+        prompt_logprobs = None
+        if batch.prompt_scoring is not None:
+            prompt_logprobs = self.score(hidden, batch.prompt_scoring)
+        hidden = hidden[batch.logits_indices]
+        return self.sample(hidden, batch)._replace(prompt_logprobs=prompt_logprobs)
+
+    def forward_or_replay(self, batch: ForwardBatch) -> Tensor:
         if self.graphs is not None and self.graphs.fits(batch):
-            hidden = self.graphs.replay(batch)[batch.logits_indices]
-        else:
-            hidden = self.forward(batch)[batch.logits_indices]
-        return self.sample(hidden, batch)
+            return self.graphs.replay(batch)
+        return self.forward(batch)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         return self.decoder.forward(batch, self.cache)
@@ -60,6 +69,19 @@ class ModelRunner:
         if len(hidden) == 0:  # the step held only early chunks of prompts
             return sampler.Sampled(token_ids=[], logprobs={})
         return sampler.sample(self.decoder.compute_logits(hidden), batch, self.kernels)
+
+    def score(self, hidden: Tensor, scoring: PromptScoring) -> dict[int, list[TokenLogprobs]]:
+        """Prompt logprobs, by sequence. Their logits are made in slices, to bound the memory."""
+        described = []
+        for start in range(0, len(scoring.indices), SCORED_AT_ONCE):
+            part = slice(start, start + SCORED_AT_ONCE)
+            logprobs = self.decoder.compute_logits(hidden[scoring.indices[part]]).log_softmax(dim=1)
+            described += sampler.top_logprobs(logprobs, scoring.successors[part], scoring.num_top)
+            del logprobs  # before the next slice's are made
+        by_seq: dict[int, list[TokenLogprobs]] = {}
+        for seq, entry in zip(scoring.seqs.tolist(), described):
+            by_seq.setdefault(seq, []).append(entry)
+        return by_seq
 
     # The weights.
 

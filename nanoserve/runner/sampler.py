@@ -27,6 +27,7 @@ class Sampled(NamedTuple):
 
     token_ids: list[int]  # one for each logits row
     logprobs: dict[int, TokenLogprobs]  # for the logits rows that asked
+    prompt_logprobs: dict[int, list[TokenLogprobs]] | None = None  # by a sequence's place
 
 
 def sample(logits: Tensor, batch: ForwardBatch, kernels: Backend) -> Sampled:
@@ -54,7 +55,7 @@ def sample(logits: Tensor, batch: ForwardBatch, kernels: Backend) -> Sampled:
 
     logprobs = {}
     if batch.logprob_rows is not None:
-        described = top_logprobs(raw_logprobs, tokens[batch.logprob_rows])
+        described = top_logprobs(raw_logprobs, tokens[batch.logprob_rows], MAX_LOGPROBS)
         logprobs = dict(zip(batch.logprob_rows.tolist(), described))
     tokens = torch.where(is_sound, tokens, BROKEN_LOGITS)
     return Sampled(tokens.tolist(), logprobs)  # here the host waits for the device
@@ -89,11 +90,11 @@ def _penalise(logits: Tensor, penalties: Penalties, part: slice) -> None:
     logits[logits_rows, tokens] = values
 
 
-def top_logprobs(logprobs: Tensor, tokens: Tensor) -> list[TokenLogprobs]:
+def top_logprobs(logprobs: Tensor, tokens: Tensor, num_top: int) -> list[TokenLogprobs]:
     """Describe each logits row's sampled token, and its likeliest tokens."""
     own_logprobs = logprobs.gather(1, tokens[:, None])
     vocab_ranks = (logprobs > own_logprobs).sum(dim=1, dtype=torch.int32) + 1  # int64 is a big copy
-    likeliest = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1])).indices
+    likeliest = logprobs.topk(min(num_top, logprobs.shape[1])).indices
     token_ids = torch.cat([tokens[:, None], likeliest], dim=1)
     values = logprobs.gather(1, token_ids)
     return list(map(TokenLogprobs, vocab_ranks.tolist(), token_ids.tolist(), values.tolist()))

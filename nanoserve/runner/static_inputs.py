@@ -64,6 +64,7 @@ class StaticInputs:
             logit_bias=upload(batch.logit_bias, self.device),
             penalties=upload(batch.penalties, self.device),
             logprob_rows=upload(batch.logprob_rows, self.device),
+            prompt_scoring=upload(batch.prompt_scoring, self.device),
         )
 
     def _pad_and_send(self, num_tokens: int, num_seqs: int) -> None:

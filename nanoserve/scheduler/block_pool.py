@@ -64,7 +64,10 @@ class BlockPool:
         if not self.enable_caching:
             return []
         blocks = []
-        for index in range((len(request.token_ids) - 1) // self.block_size):
+        num_skippable = len(request.token_ids) - 1
+        if request.num_scored < request.num_to_score:  # the rest of the prompt needs logits too
+            num_skippable = request.num_scored
+        for index in range(num_skippable // self.block_size):
             digest = self._hash(request, index)
             if digest not in self.block_of:
                 break
@@ -98,7 +101,9 @@ class BlockPool:
                 parent = request.adapter.digest
             else:
                 parent = b""
-            start = index * self.block_size
-            tokens = array("i", request.token_ids[start : start + self.block_size])
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            span = slice(index * self.block_size, (index + 1) * self.block_size)
+            content = array("i", request.token_ids[span]).tobytes()
+            if request.prompt_embeds is not None:
+                content += request.prompt_embeds[span].tobytes()
+            hashes.append(hashlib.sha256(parent + content).digest())
         return hashes[index]

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from nanoserve.options.lora_request import Adapter
+from nanoserve.options.outputs import RequestMetrics
 from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.scheduler.grammar import Matcher
 from nanoserve.scheduler.ngram import NgramProposer
@@ -21,6 +24,10 @@ class Request:
     adapter: Adapter | None = None
     matcher: Matcher | None = None
     proposer: NgramProposer | None = None
+    prompt_embeds: np.ndarray | None = None  # if given, the prompt's token ids are all 0
+    metrics: RequestMetrics | None = None  # shared with the other samples of its prompt
+    num_to_score: int = 0  # prompt tokens whose successor's logprob is wanted
+    num_scored: int = 0
 
     # Set on each admission.
     num_computed: int = 0  # tokens whose K and V are in the cache

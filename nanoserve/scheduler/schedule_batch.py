@@ -46,6 +46,8 @@ class ScheduleBatch:
                     seed=request.seed,
                     num_prompt_tokens=request.num_prompt_tokens,
                     lora_slot=request.lora_slot,
+                    prompt_embeds=request.prompt_embeds,
+                    to_score=range(request.num_scored, request.num_to_score),
                 )
                 for request in self.admitted
             ],

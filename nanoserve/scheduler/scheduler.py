@@ -7,6 +7,7 @@ is in every step, and only the youngest can be in the middle of its prompt.
 """
 
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -111,6 +112,8 @@ class Scheduler:
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed
             self.stats.cached_tokens += request.num_computed
+        if request.metrics and request.metrics.first_scheduled_time is None:
+            request.metrics.first_scheduled_time = time.time()
         return True
 
     def _grow(self, request: Request, num_tokens: int, batch: ScheduleBatch) -> None:

@@ -6,6 +6,8 @@ The scheduler never sees them, so they leave no trace in the prefix cache or the
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from nanoserve.options.sampling_params import MAX_TOKEN_LIST, SamplingParams
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch, NewRequestData
@@ -15,6 +17,16 @@ from nanoserve.worker.tp_worker import TpModelWorker
 def prompts(worker: TpModelWorker, lengths: list[int]) -> ForwardBatch:
     """Request i is a prompt of lengths[i] tokens."""
     return _prepare(worker, _new_requests(worker, lengths, SamplingParams()))
+
+
+def heaviest_prompts(worker: TpModelWorker, lengths: list[int]) -> ForwardBatch:
+    """Prompts that are given as embeddings, if the engine accepts those."""
+    batch = _new_requests(worker, lengths, SamplingParams())
+    if worker.config.enable_prompt_embeds:
+        for i, length in enumerate(lengths):
+            embeds = np.zeros((length, worker.model_config.hidden_size), np.float32)
+            batch.added[i] = replace(batch.added[i], num_prompt_tokens=length, prompt_embeds=embeds)
+    return _prepare(worker, batch)
 
 
 def decodes(worker: TpModelWorker, lengths: list[int]) -> ForwardBatch:

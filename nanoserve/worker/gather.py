@@ -16,6 +16,8 @@ from nanoserve.runner.forward_batch import (
     GrammarMasks,
     LogitBias,
     Penalties,
+    PromptEmbeds,
+    PromptScoring,
     SamplingSettings,
 )
 from nanoserve.worker.input_batch import InputBatch
@@ -30,6 +32,14 @@ class LogitsRows(NamedTuple):
     req_indices: np.ndarray  # its request's place in the InputBatch
     records: np.ndarray
     lengths: np.ndarray
+
+
+class Tokens(NamedTuple):
+    """For each token of the step: its request's place there and in the InputBatch, and its own."""
+
+    seqs: np.ndarray
+    req_indices: np.ndarray
+    positions: np.ndarray
 
 
 def gather(
@@ -54,6 +64,7 @@ def gather(
     req_index_of_token = req_indices[seq_of_token]
     blocks = inputs.block_table[req_index_of_token, positions // inputs.block_size]
     slot_mapping = blocks.astype(np.int64) * inputs.block_size + positions % inputs.block_size
+    tokens = Tokens(seq_of_token, req_index_of_token, positions)
     lora_slots = None
     if records["lora_slot"].max() >= 0:
         lora_slots = _tensor(records["lora_slot"][seq_of_token])
@@ -78,12 +89,50 @@ def gather(
         max_query_len=int(num_scheduled.max()),
         num_prompts=int(np.count_nonzero(num_scheduled > LONGEST_DECODE)),
         lora_slots=lora_slots,
+        prompt_embeds=_prompt_embeds(tokens, records, inputs),
         logits_indices=_tensor(logits_indices),
         sampling=_sampling_settings(logits_rows),
         grammar_masks=_grammar_masks(logits_rows, batch),
         logit_bias=_logit_bias(logits_rows, inputs, eos_token_ids),
         penalties=_penalties(logits_rows, inputs),
         logprob_rows=_logprob_rows(logits_rows),
+        prompt_scoring=_prompt_scoring(tokens, records, inputs),
+    )
+
+
+def _prompt_embeds(tokens: Tokens, records: np.ndarray, inputs: InputBatch) -> PromptEmbeds | None:
+    if not records["has_embeds"].any():
+        return None
+    own = records.take(tokens.seqs)
+    indices = np.flatnonzero(own["has_embeds"] & (tokens.positions < own["num_prompt_tokens"]))
+    if len(indices) == 0:  # all such prompts have been computed
+        return None
+    parts = []
+    for seq in np.unique(tokens.seqs[indices]):
+        chunk = indices[tokens.seqs[indices] == seq]
+        embeds = inputs.prompt_embeds[tokens.req_indices[chunk[0]]]
+        assert embeds is not None
+        parts.append(embeds[tokens.positions[chunk]])
+    return PromptEmbeds(indices=_tensor(indices), values=torch.from_numpy(np.concatenate(parts)))
+
+
+def _prompt_scoring(
+    tokens: Tokens, records: np.ndarray, inputs: InputBatch
+) -> PromptScoring | None:
+    if not records["score_until"].any():
+        return None
+    own = records.take(tokens.seqs)
+    is_wanted = (own["score_from"] <= tokens.positions) & (tokens.positions < own["score_until"])
+    indices = np.flatnonzero(is_wanted)
+    if len(indices) == 0:
+        return None
+    successors = inputs.token_ids[tokens.req_indices[indices], tokens.positions[indices] + 1]
+    asked = [inputs.params[i] for i in np.unique(tokens.req_indices[indices])]
+    return PromptScoring(
+        indices=_tensor(indices),
+        successors=_tensor(successors.astype(np.int64)),
+        seqs=_tensor(tokens.seqs[indices]),
+        num_top=max(params.prompt_logprobs or 0 for params in asked if params),
     )
 
 
@@ -137,12 +186,19 @@ def _penalties(logits_rows: LogitsRows, inputs: InputBatch) -> Penalties | None:
         return None
     records = logits_rows.records.take(penalised)
     lengths = logits_rows.lengths[penalised]
+    history = inputs.token_ids[logits_rows.req_indices[penalised], : lengths.max()]
+    for i in np.flatnonzero(records["has_embeds"]):  # its prompt's ids are not real tokens
+        num_prompt_tokens = records["num_prompt_tokens"][i]
+        if lengths[i] > num_prompt_tokens:
+            history[i, :num_prompt_tokens] = history[i, num_prompt_tokens]
+        else:
+            records["repetition_penalty"][i] = 1
     return Penalties(
         logits_rows=_tensor(penalised),
         repetition=_tensor(records["repetition_penalty"]),
         presence=_tensor(records["presence_penalty"]),
         frequency=_tensor(records["frequency_penalty"]),
-        history=_tensor(inputs.token_ids[logits_rows.req_indices[penalised], : lengths.max()]),
+        history=torch.from_numpy(history),
         prompt_lens=_tensor(records["num_prompt_tokens"]),
         history_lens=_tensor(lengths),
     )

@@ -21,6 +21,8 @@ RECORD = np.dtype(
         ("num_prompt_tokens", np.int32),
         ("num_blocks", np.int32),
         ("lora_slot", np.int32),
+        ("score_from", np.int32),
+        ("score_until", np.int32),
         ("seed", np.uint64),
         ("temperature", np.float32),
         ("min_p", np.float32),
@@ -30,6 +32,7 @@ RECORD = np.dtype(
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
         ("has_penalties", np.bool_),
+        ("has_embeds", np.bool_),
         ("has_bias", np.bool_),
         ("wants_logprobs", np.bool_),
     ],
@@ -48,6 +51,7 @@ class InputBatch:
 
         self.records = np.zeros(max_num_seqs, RECORD)
         self.params: list[SamplingParams | None] = [None] * max_num_seqs
+        self.prompt_embeds: list[np.ndarray | None] = [None] * max_num_seqs
         self.token_ids = np.zeros((max_num_seqs, max_model_len), np.int32)
         self.block_table = np.zeros((max_num_seqs, math.ceil(max_model_len / block_size)), np.int32)
         # One list of drafts for each place, made here once and only ever refilled. So the
@@ -86,10 +90,14 @@ class InputBatch:
         self.req_id_to_index[request.id] = req_index
         params = request.params
         self.params[req_index] = params
+        self.prompt_embeds[req_index] = request.prompt_embeds
 
         record = self.records[req_index]  # a view, and all zeros so far
         record["num_prompt_tokens"] = request.num_prompt_tokens
         record["lora_slot"] = request.lora_slot
+        record["score_from"] = request.to_score.start
+        record["score_until"] = request.to_score.stop
+        record["has_embeds"] = request.prompt_embeds is not None
         record["seed"] = request.seed
         record["temperature"] = params.temperature
         record["min_p"] = params.min_p
@@ -136,6 +144,7 @@ class InputBatch:
         num_blocks = self.records["num_blocks"][source]
         self.records[target] = self.records[source]
         self.params[target] = self.params[source]
+        self.prompt_embeds[target] = self.prompt_embeds[source]
         self.token_ids[target, :num_tokens] = self.token_ids[source, :num_tokens]
         self.block_table[target, :num_blocks] = self.block_table[source, :num_blocks]
         # Swap, then clear. After a plain `lists[target] = lists[source]` both places would share
@@ -150,6 +159,7 @@ class InputBatch:
         """With its counts at zero, its old token ids and block ids are never used again."""
         self.records[req_index] = 0
         self.params[req_index] = None
+        self.prompt_embeds[req_index] = None
         self.spec_token_ids[req_index].clear()
 
     def clear(self) -> None:

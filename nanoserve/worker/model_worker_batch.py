@@ -7,6 +7,8 @@ request costs three numbers and a token per step, whatever it carries and howeve
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from nanoserve.options.lora_request import Adapter
 from nanoserve.options.sampling_params import SamplingParams
 
@@ -20,6 +22,8 @@ class NewRequestData:
     seed: int
     num_prompt_tokens: int
     lora_slot: int = -1  # -1 is the base model
+    prompt_embeds: np.ndarray | None = None  # [num_prompt_tokens, hidden_size]
+    to_score: range = range(0)  # the positions whose successor's logprob is still wanted
 
 
 @dataclass(frozen=True)

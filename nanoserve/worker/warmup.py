@@ -11,7 +11,10 @@ from typing import NamedTuple
 import torch
 
 from nanoserve.options.engine_config import log
+from nanoserve.options.sampling_params import MAX_LOGPROBS
 from nanoserve.runner import cuda_graphs
+from nanoserve.runner.forward_batch import PromptScoring
+from nanoserve.runner.model_runner import SCORED_AT_ONCE
 from nanoserve.worker import dummy_batches, memory
 from nanoserve.worker.tp_worker import TpModelWorker
 
@@ -70,7 +73,7 @@ def run_model(worker: TpModelWorker) -> None:
     """The model at its worst: the whole token budget, over as many requests as there can be."""
     step = largest_step(worker)
     lengths = share_out(step.num_tokens, step.num_seqs, at_most=worker.max_model_len)
-    batch = dummy_batches.prompts(worker, lengths)
+    batch = dummy_batches.heaviest_prompts(worker, lengths)
     hidden = worker.runner.forward(batch)
     _ = hidden[batch.logits_indices]  # only for its memory, as in ModelRunner.run
 
@@ -83,6 +86,11 @@ def run_sampler(worker: TpModelWorker) -> None:
     shape = sum(num_logits_rows), worker.model_config.hidden_size
     hidden = torch.zeros(shape, dtype=getattr(torch, worker.config.dtype), device=worker.device)
     worker.runner.sample(hidden, batch)
+
+    # Prompt logprobs make a logits row of every token, but only one slice of them at a time.
+    firsts = batch.logits_indices.new_zeros(min(step.num_tokens, SCORED_AT_ONCE))
+    scoring = PromptScoring(indices=firsts, successors=firsts, seqs=firsts, num_top=MAX_LOGPROBS)
+    worker.runner.score(hidden, scoring)
 
 
 def share_out(total: int, count: int, at_most: int) -> list[int]:

@@ -1,11 +1,13 @@
 """The host's work in a decode step of 256 requests, with the model and the sampler left out."""
 
+import pickle
 import statistics
 import time
 from collections import defaultdict
 from dataclasses import replace
 
 import pytest
+import torch
 
 from nanoserve.engine.engine import Engine
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
@@ -26,11 +28,16 @@ STAGES = {
 STEPS = 16  # in a round: one block's worth, so that each request grows and publishes once
 
 
-def decoding(folder, context=100, waiting=0, streamed=False):
+def decoding(folder, context=100, waiting=0, streamed=False, pictures=False):
     """A function that runs a round of decode steps."""
-    engine = harness.host_only_engine(folder, num_kv_blocks=256 * 300).engine
+    options = {"num_kv_blocks": 256 * 300, "enable_prompt_embeds": pictures}
+    engine = harness.host_only_engine(folder, **options).engine
+    if pictures:  # as a second rank would get them
+        engine.observer = lambda _, crossed, *rest: pickle.dumps(crossed)
     for i in range(256 + waiting):
         request = str(i), tiny.prompt(context + i % 16 if i < 256 else 4, i), tiny.greedy(None)
+        if pictures:
+            request = str(i), {"prompt_embeds": torch.randn(context, 64)}, tiny.greedy(None)
         if streamed:
             engine.add_request(*request)
         else:  # as `generate` does it
@@ -91,7 +98,9 @@ def rebuild_everything(batch, hand_over=ScheduleBatch.hand_over):
         crossed,
         removed=crossed.removed + [r.id for r in requests if r not in batch.admitted][::-1],
         added=[
-            NewRequestData(r.id, r.params, r.seed, r.num_prompt_tokens, r.lora_slot)
+            NewRequestData(
+                r.id, r.params, r.seed, r.num_prompt_tokens, r.lora_slot, r.prompt_embeds
+            )
             for r in requests
         ],
         new_token_ids=[r.token_ids.copy() for r in requests],
@@ -100,8 +109,10 @@ def rebuild_everything(batch, hand_over=ScheduleBatch.hand_over):
 
 
 @pytest.mark.parametrize("arm", ["fixed data crosses once", "lists rebuilt every step"])
-def test_the_lesson(measure, tmp_path, monkeypatch, arm):
-    run = decoding(tmp_path)
+@pytest.mark.parametrize("pictures", [False, True], ids=["text", "pictures"])
+def test_the_lesson(measure, tmp_path, monkeypatch, pictures, arm):
+    run = decoding(tmp_path, pictures=pictures)
     if "rebuilt" in arm:
         monkeypatch.setattr(ScheduleBatch, "hand_over", rebuild_everything)
-    measure("host: crossing once against rebuilding", arm, run, rounds=20)
+    group = f"host: crossing once against rebuilding, with {'pictures' if pictures else 'text'}"
+    measure(group, arm, run, rounds=20)

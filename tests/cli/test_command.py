@@ -330,3 +330,22 @@ def test_a_full_disk_leaves_whole_lines(folder, tmp_path):
     lines = list(map(json.loads, (tmp_path / "out").read_bytes().splitlines()))
     assert process.returncode == 3 and 0 < len(lines) < 8 and "Traceback" not in err
     assert f"{tmp_path / 'out'} cannot be written" in err and f"first {len(lines)} prompt" in err
+
+
+def test_prompt_logprobs_reach_the_output(run):
+    (line,) = records(run, "hello world", "--raw", "--prompt-logprobs", 0)
+    ids, entries = line["prompt_token_ids"], line["prompt_logprobs"]
+    assert entries[0] is None and [list(entry) for entry in entries[1:]] == [
+        [str(i)] for i in ids[1:]
+    ]
+
+
+def test_a_trace_names_the_phases_of_each_step(run, tmp_path):
+    step = Engine.step
+    run("a", "--ignore-eos", "--trace", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    ours = sorted((e for e in events if e.get("cat") == "user_annotation"), key=lambda e: e["ts"])
+    phases = ["step", "schedule", "hand over", "prepare", "forward", "sample", "commit"]
+    assert [event["name"] for event in ours] == phases * 6 and Engine.step is step
+    assert "absent" in run("a", "--trace", tmp_path / "absent/trace.json", status=2)[1]
+    assert "overwrite" in run("--input", INPUT_V1, "--trace", INPUT_V1, status=2)[1]

@@ -51,7 +51,7 @@ def test_ctrl_c_at_every_line_of_a_step_loses_nothing(folder, adapters, monkeypa
         "ended earlier": ([3], tiny.greedy(1), None),
         "ends now": ([5, 6], tiny.greedy(3, logprobs=1, logit_bias={7: 50}), None),
         "goes on": ([8], SamplingParams(seed=1, structured_outputs=grammar, stop="s"), None),
-        "starts now": ([5, 6, 9], tiny.greedy(2), adapters[2]),
+        "starts now": ([5, 6, 9], tiny.greedy(2, prompt_logprobs=0), adapters[2]),
     }
 
     def run(target):
@@ -61,7 +61,9 @@ def test_ctrl_c_at_every_line_of_a_step_loses_nothing(folder, adapters, monkeypa
         llm.engine.step()
         with interrupt_at(target) as raised:
             llm.engine.step(report=False)
-        outputs = {name: output.outputs[0] for name, output in tiny.drain(llm).items()}
+        results = tiny.drain(llm)
+        assert len(tiny.prompt_scores(results["starts now"])) == 2
+        outputs = {name: result.outputs[0] for name, result in results.items()}
         tiny.assert_idle(llm)
         summaries = {name: (s.token_ids, s.text, s.finish_reason) for name, s in outputs.items()}
         return raised, summaries, outputs["ends now"]

@@ -69,7 +69,7 @@ def test_an_upload_is_one_aligned_buffer_with_the_same_values(folder, adapters):
     llm.engine.observer = lambda _, crossed, forward, sampled: batches.append(forward)
     heavy = tiny.greedy(3, logprobs=1, logit_bias={5: 1}, presence_penalty=1)
     tiny.tokens(llm, [tiny.prompt(11), "b"], [heavy, GRAMMAR], [adapters[0], None])
-    assert len(batches[0].logits_indices) == 0 and all(v is not None for v in leaves(batches[1]))
+    assert len(batches[0].logits_indices) == 0 and batches[1].penalties and batches[1].grammar_masks
     for batch in batches:
         uploaded = list(leaves(upload(batch, torch.device("cpu"))))
         torch.testing.assert_close(uploaded, list(leaves(batch)), atol=0, rtol=0)

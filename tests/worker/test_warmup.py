@@ -67,6 +67,17 @@ def test_no_step_peaks_above_warm_up(tmp_path, adapters, monkeypatch, with_sampl
         assert max(steps) > 5 * sum(peaks)
 
 
+def test_scoring_a_long_prompt_peaks_no_higher_than_warm_up(tmp_path, monkeypatch):
+    peaks = []
+    monkeypatch.setattr(warmup, "FULL_SIZE_ON_CPU", True)
+    monkeypatch.setattr(memory, "peak_of", lambda w, _: peaks.append(profiled_peak(w)) or peaks[-1])
+    folder = tiny.save_config(tmp_path, vocab_size=50_000)
+    llm = tiny.engine(folder, load_format="dummy", max_num_seqs=1)
+    llm.engine.add_request("0", tiny.prompt(500), tiny.greedy(1, prompt_logprobs=20))
+    step = profiled_peak(llm.engine.step)
+    assert 0.8 * sum(peaks) < step <= sum(peaks) < 0.5 * 500 * 50_000 * 4
+
+
 def test_the_cpus_tracker_counts_live_tensors_and_not_views():
     kept = torch.zeros(10_000)
 

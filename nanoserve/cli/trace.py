@@ -1,0 +1,46 @@
+"""--trace: a timeline of the run, for Perfetto or Chrome, with each step's phases named.
+
+The names are put around the engine's methods only while a trace is made, so they cost nothing
+otherwise.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from nanoserve.engine.engine import Engine
+from nanoserve.runner.model_runner import ModelRunner
+from nanoserve.scheduler.schedule_batch import ScheduleBatch
+from nanoserve.scheduler.scheduler import Scheduler
+from nanoserve.worker.tp_worker import TpModelWorker
+
+PHASES = {
+    "step": (Engine, "step"),
+    "schedule": (Scheduler, "schedule"),
+    "hand over": (ScheduleBatch, "hand_over"),
+    "prepare": (TpModelWorker, "prepare"),
+    "forward": (ModelRunner, "forward_or_replay"),
+    "score the prompt": (ModelRunner, "score"),
+    "sample": (ModelRunner, "sample"),
+    "commit": (Engine, "_commit"),
+}
+
+
+@contextmanager
+def tracing(path: str, on_gpu: bool) -> Iterator[None]:
+    """The file is written however the run ends, so Ctrl-C gives a trace of the steps so far."""
+    with open(path, "a", encoding="utf-8"):  # a bad path fails now, and not after the run
+        pass
+    activities = [ProfilerActivity.CPU]
+    if on_gpu:
+        activities.append(ProfilerActivity.CUDA)
+    profiler = profile(activities=activities)
+    with ExitStack() as undo:
+        for name, (owner, attribute) in PHASES.items():
+            method = getattr(owner, attribute)
+            undo.callback(setattr, owner, attribute, method)
+            setattr(owner, attribute, record_function(name)(method))
+        undo.callback(profiler.export_chrome_trace, path)
+        undo.enter_context(profiler)
+        yield
