@@ -4,6 +4,8 @@ The names are put around the engine's methods only while a trace is made, so the
 otherwise.
 """
 
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -30,6 +32,8 @@ PHASES = {
 @contextmanager
 def tracing(path: str, on_gpu: bool) -> Iterator[None]:
     """The file is written however the run ends, so Ctrl-C gives a trace of the steps so far."""
+    if path == "-":
+        raise ValueError("--trace needs a file, since the replies go to standard output.")
     with open(path, "a", encoding="utf-8"):  # a bad path fails now, and not after the run
         pass
     activities = [ProfilerActivity.CPU]
@@ -41,6 +45,14 @@ def tracing(path: str, on_gpu: bool) -> Iterator[None]:
             method = getattr(owner, attribute)
             undo.callback(setattr, owner, attribute, method)
             setattr(owner, attribute, record_function(name)(method))
-        undo.callback(profiler.export_chrome_trace, path)
+        undo.callback(_save, profiler, path)
         undo.enter_context(profiler)
         yield
+
+
+def _save(profiler: profile, path: str) -> None:
+    """The profiler would replace a link or a device by a file, and only log a failure to write."""
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.export_chrome_trace(f"{folder}/trace.json")
+        with open(f"{folder}/trace.json", "rb") as source, open(path, "wb") as target:
+            shutil.copyfileobj(source, target)

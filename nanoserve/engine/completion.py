@@ -1,5 +1,6 @@
 """The user's side of a request: its text, its logprobs, and when it is finished."""
 
+import math
 import time
 from dataclasses import dataclass, replace
 
@@ -32,15 +33,19 @@ class Completion:
         self.reported_as: str | None = None  # its parent's id, if that is in the Outbox
         self.logprobs: list[dict[int, Logprob]] = []
         self.prompt_logprobs: list[dict[int, Logprob]] = []  # from the prompt's second token on
+        self.has_broken_score = False
+        self.finished_time = 0.0
         self.rebuild()
 
     def commit_prompt(self, logprobs: list[TokenLogprobs]) -> None:
         num_top = self.request.params.prompt_logprobs
         self.prompt_logprobs += [self._describe(entry, num_top) for entry in logprobs]
+        if any(math.isnan(entry.values[0]) for entry in logprobs):
+            self.has_broken_score = True
         self.request.num_scored = len(self.prompt_logprobs)  # last, as in `commit`
 
     def commit(self, token: int, logprobs: TokenLogprobs | None) -> None:
-        if token == BROKEN_LOGITS:
+        if token == BROKEN_LOGITS or self.has_broken_score:
             return self.finish("abort", NOT_FINITE)
         metrics = self.request.metrics
         if metrics and metrics.first_token_time is None:

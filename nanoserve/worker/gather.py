@@ -35,11 +35,11 @@ class LogitsRows(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """For each token of the step: its request's place there and in the InputBatch, and its own."""
+    """Each has an item for every token of the step."""
 
-    seqs: np.ndarray
-    req_indices: np.ndarray
-    positions: np.ndarray
+    seqs: np.ndarray  # its request's place in the step
+    req_indices: np.ndarray  # its request's place in the InputBatch
+    positions: np.ndarray  # its own place in its request
 
 
 def gather(
@@ -187,7 +187,9 @@ def _penalties(logits_rows: LogitsRows, inputs: InputBatch) -> Penalties | None:
     records = logits_rows.records.take(penalised)
     lengths = logits_rows.lengths[penalised]
     history = inputs.token_ids[logits_rows.req_indices[penalised], : lengths.max()]
-    for i in np.flatnonzero(records["has_embeds"]):  # its prompt's ids are not real tokens
+    # Embeddings have no tokens to penalise. Put the first generated token in their place, which is
+    # penalised anyway. If there is none yet, turn the penalty off.
+    for i in np.flatnonzero(records["has_embeds"]):
         num_prompt_tokens = records["num_prompt_tokens"][i]
         if lengths[i] > num_prompt_tokens:
             history[i, :num_prompt_tokens] = history[i, num_prompt_tokens]

@@ -88,8 +88,8 @@ def run_sampler(worker: TpModelWorker) -> None:
     worker.runner.sample(hidden, batch)
 
     # Prompt logprobs make a logits row of every token, but only one slice of them at a time.
-    firsts = batch.logits_indices.new_zeros(min(step.num_tokens, SCORED_AT_ONCE))
-    scoring = PromptScoring(indices=firsts, successors=firsts, seqs=firsts, num_top=MAX_LOGPROBS)
+    zeros = batch.logits_indices.new_zeros(min(step.num_tokens, SCORED_AT_ONCE))
+    scoring = PromptScoring(indices=zeros, successors=zeros, seqs=zeros, num_top=MAX_LOGPROBS)
     worker.runner.score(hidden, scoring)
 
 

@@ -340,12 +340,14 @@ def test_prompt_logprobs_reach_the_output(run):
     ]
 
 
-def test_a_trace_names_the_phases_of_each_step(run, tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=tiny.needs_linux)])
+def test_a_trace_names_the_phases_of_each_step(run, tmp_path, ranks):
     step = Engine.step
-    run("a", "--ignore-eos", "--trace", tmp_path / "trace.json")
+    (tmp_path / "link").symlink_to(tmp_path / "trace.json")
+    run("a", "--ignore-eos", "--tensor-parallel-size", ranks, "--trace", tmp_path / "link")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     ours = sorted((e for e in events if e.get("cat") == "user_annotation"), key=lambda e: e["ts"])
     phases = ["step", "schedule", "hand over", "prepare", "forward", "sample", "commit"]
-    assert [event["name"] for event in ours] == phases * 6 and Engine.step is step
+    assert [e["name"] for e in ours if e["name"] in phases] == phases * 6 and Engine.step is step
     assert "absent" in run("a", "--trace", tmp_path / "absent/trace.json", status=2)[1]
     assert "overwrite" in run("--input", INPUT_V1, "--trace", INPUT_V1, status=2)[1]

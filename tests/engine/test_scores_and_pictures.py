@@ -49,6 +49,15 @@ def test_scores_equal_transformers_though_the_prefix_is_cached(folder, model, bu
         assert_scores(result, model)
 
 
+def test_a_score_that_is_nan_aborts_the_request(folder, monkeypatch):
+    llm = tiny.engine(folder)
+    runner = llm.engine.worker.runner
+    score = runner.score
+    monkeypatch.setattr(runner, "score", lambda hidden, scoring: score(hidden * torch.nan, scoring))
+    (sample,) = tiny.samples(llm, PROMPT, SCORE)
+    assert sample.finish_reason == "abort" and "not finite" in sample.stop_reason
+
+
 def test_a_preempted_prompt_is_neither_scored_nor_computed_twice(folder, model):
     llm = tiny.engine(folder, max_num_batched_tokens=16, block_size=4, num_kv_blocks=33)
     llm.engine.add_request("older", [5] * 9, tiny.greedy(30))
