@@ -23,7 +23,7 @@ def eager_pass(folder):
 
     pretend(90, "bfloat16")
     options = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "num_kv_blocks": 4}
-    llm = tiny.engine(folder, backend="triton", **options)
+    llm = tiny.engine(folder, backend="triton", load_format="dummy", **options)
     batch = dummy_batches.decodes(llm.engine.worker, [5])
 
     def run():

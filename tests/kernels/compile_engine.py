@@ -67,7 +67,8 @@ def main(capability, dtype, head_dims=SHAPES, fault=None):
             shape = tiny.QWEN3_06B | SHAPES[head_dim] | {"head_dim": head_dim}
             tiny.save_config(Path(folder), **shape | {"num_hidden_layers": 2})
             options = {"max_model_len": 400, "max_num_batched_tokens": 256, "num_kv_blocks": 300}
-            llm = tiny.engine(folder, backend="triton", speculative_config=tiny.DRAFTS, **options)
+            options |= {"load_format": "dummy", "speculative_config": tiny.DRAFTS}
+            llm = tiny.engine(folder, backend="triton", **options)
         at_start = set(driver.compiled)
         varied_workload(llm)
         report["late"] += [k.name for key, k in driver.compiled.items() if key not in at_start]
