@@ -74,8 +74,10 @@ def plan_attention(
     if most_decodes > 0:
         is_decode = (query_lens > 0) & ~is_prompt  # a graph's padding has no queries
         tiles = _assign_tiles(counts=is_decode.int(), num_tiles=most_decodes)
+        # A graph has room for one sequence per token. With drafts, far fewer are really there, and
+        # the chip needs more splits to be full.
         likely_decodes = most_decodes
-        if max_query_len <= longest_decode:  # with drafts, a graph has room for many more of them
+        if max_query_len <= longest_decode:
             likely_decodes = cdiv(num_tokens, max_query_len)
         splits_to_fill_the_chip = 4 * processors // (likely_decodes * num_kv_heads)
         num_splits = max(1, min(MAX_SPLITS, splits_to_fill_the_chip))

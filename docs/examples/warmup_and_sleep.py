@@ -14,9 +14,14 @@ from nanoserve import LLM, SamplingParams
 from nanoserve.worker import memory, warmup
 
 MODEL = {
-    "model_type": "llama", "vocab_size": 100_000, "hidden_size": 256, "intermediate_size": 1024,
-    "num_hidden_layers": 8, "num_attention_heads": 4, "tie_word_embeddings": True,
-}  # fmt: skip
+    "model_type": "llama",
+    "vocab_size": 100_000,
+    "hidden_size": 256,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 4,
+    "tie_word_embeddings": True,
+}
 OPTIONS = {"max_num_seqs": 128, "max_model_len": 64, "gpu_memory_utilization": 0.125}
 PROMPTS = [[i, i + 1] for i in range(128)]
 HEAVY = SamplingParams(top_p=0.9, logprobs=5, repetition_penalty=1.2, max_tokens=2)

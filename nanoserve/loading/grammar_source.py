@@ -48,7 +48,7 @@ def _refuse_too_many_properties(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def may_be_ruinous(kind: str, text: str) -> bool:
-    """A trial takes a tenth of a second, which a small regex or schema is spared."""
+    """Whether to try it in another process first. That is slow, so small patterns skip it."""
     if kind == "choice":  # plain texts cost no more than their length
         return False
     return kind == "grammar" or len(text) > MAX_UNTRIED_SIZE  # a grammar's rules can multiply

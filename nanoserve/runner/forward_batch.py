@@ -83,5 +83,5 @@ class ForwardBatch:
     grammar_masks: GrammarMasks | None
     logit_bias: LogitBias | None
     penalties: Penalties | None
-    logprob_rows: Tensor | None  # the logits rows that want logprobs
+    logprob_rows: Tensor | None  # [num_wanted]: the logits rows that want logprobs
     prompt_scoring: PromptScoring | None

@@ -1,6 +1,6 @@
 """What only a GPU can show. Needs no network and no model files.
 
-Every line here also runs on a CPU, with --toy, so that only the GPU's own behaviour is untried.
+Every test here also runs on a CPU, with --toy, so that only the GPU's own behaviour is untried.
 """
 
 import pytest
