@@ -120,10 +120,7 @@ def maximum(typing: Any, a: Any, b: Any) -> Any:
     """The larger of two floats. With a NaN it may be anything, so a loop can be vectorised."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        larger = _call(builder, "llvm.maxnum.f32", ir.FloatType(), list(arguments))
-        larger.fastmath.add("nnan")
-        larger.fastmath.add("nsz")
-        return larger
+        return _call(builder, "llvm.maxnum.f32", ir.FloatType(), arguments, flags=["nnan", "nsz"])
 
     return types.float32(types.float32, types.float32), emit
 
@@ -153,7 +150,7 @@ def _repeat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(INT, LANES)(None))
 
 
-def _call(builder: Any, name: str, result_type: Any, operands: list[Any]) -> Any:
+def _call(builder: Any, name: str, result_type: Any, operands: Any, flags: Any = ()) -> Any:
     function_type = ir.FunctionType(result_type, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, function_type, name)
-    return builder.call(function, operands)
+    return builder.call(function, operands, fastmath=flags)
