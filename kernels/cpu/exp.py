@@ -7,7 +7,8 @@ import numpy as np
 from nanoserve.kernels.cpu.compiler import helper
 
 LOG2_E = np.float32(1 / math.log(2))
-LIMIT = np.float32(87)  # beyond this, e**x or its inverse is not a normal fp32 number
+LIMIT = np.float32(127)  # the largest exponent of an fp32 number. With -127, its bits spell 0.
+TO_BITS = np.float32(2**23 + 127)  # adding this leaves n + 127 in a float's lowest bits
 # The Taylor series of 2**f, from the highest power down.
 SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
@@ -15,14 +16,13 @@ SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6
 @helper
 def exp(x: np.float32) -> np.float32:
     """e**x is 2**n * 2**f, with a whole n and a small f. NaN stays NaN."""
-    clamped = x if x > -LIMIT else -LIMIT
-    clamped = clamped if clamped < LIMIT else LIMIT
-    n = np.rint(clamped * LOG2_E)
-    f = clamped * LOG2_E - n
-    two_to_the_f = np.float32(0)
-    for coefficient in SERIES:
+    power = x * LOG2_E
+    power = -LIMIT if power < -LIMIT else power  # one instruction, unlike np.maximum
+    power = LIMIT if power > LIMIT else power
+    n = np.rint(power)
+    f = power - n
+    two_to_the_f = SERIES[0]
+    for coefficient in SERIES[1:]:
         two_to_the_f = two_to_the_f * f + coefficient
-    two_to_the_n = np.int32((np.int32(n) + 127) << 23).view(np.float32)  # n, as an exponent's bits
-    if x < -LIMIT:
-        return np.float32(0)
-    return two_to_the_n * two_to_the_f if x == x else x
+    exponent_bits = np.float32(n + TO_BITS).view(np.int32) << 23
+    return np.int32(exponent_bits).view(np.float32) * two_to_the_f

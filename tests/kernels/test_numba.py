@@ -13,6 +13,7 @@ import torch
 
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu import autotune, compiler, matmul, numba_backend, simd, threads
+from nanoserve.kernels.cpu.exp import exp
 from tests import tiny
 from tests.kernels.backends import on_tensors
 from tests.kernels.test_attention import MIXED, paged_case
@@ -96,6 +97,26 @@ def test_a_damaged_cache_names_its_folder(tmp_path, monkeypatch, pattern, kept):
     os.truncate(file, int(kept * file.stat().st_size))
     with pytest.raises(ValueError, match=f"Delete the folder {re.escape(str(file.parent))}$"):
         compiler.kernel("(i8,)")(double)
+
+
+def test_exp_over_its_whole_range():
+    """A masked score must weigh exactly nothing, and a large one must stay finite."""
+
+    @numba.njit(**compiler.OPTIONS)
+    def exps(xs):
+        out = np.empty_like(xs)
+        for i in range(len(xs)):
+            out[i] = exp(xs[i])
+        return out
+
+    xs = np.linspace(-87, 88, 100_001, dtype=np.float32)
+    errors = np.abs(exps(xs) / np.exp(xs.astype(np.float64)) - 1)
+    assert (errors <= 2**-23 * (3 + np.abs(xs))).all()  # rounding x * log2(e) costs more as x grows
+
+    extremes = np.float32([-np.inf, -1e30, -89, 0, 89, np.inf, np.nan])
+    expected = np.float32([0, 0, 0, 1, 2**127, 2**127, np.nan])
+    for copies in 1, 30:  # a short loop is not vectorised
+        np.testing.assert_array_equal(exps(extremes.repeat(copies)), expected.repeat(copies))
 
 
 def test_extreme_values_stay_what_they_are():
