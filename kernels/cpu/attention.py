@@ -23,6 +23,9 @@ from nanoserve.kernels.sizes import cdiv
 ROWS = 4  # a tile's sums are ROWS times PARTS vectors
 PARTS = 4 if simd.HAS_AVX512 else 2
 NUM_SUMS = ROWS * PARTS
+# How far ahead a tile prefetches, in floats. With the usual sizes, a head's keys fetch its values,
+# and those fetch the next head's keys. As a constant, it takes no registers from the loops.
+AHEAD = 1024
 
 
 def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Array, Array]:
@@ -96,7 +99,7 @@ def _score(tile: Tile, query: Array, keys: Array, scores: Array) -> None:
                 for part in range(PARTS):
                     index = tile.blocks[min(first + part, last)], offset, tile.kv_head, d
                     if tile.is_first:
-                        simd.prefetch(keys, index, head_dim * block_size, L2)  # this head's values
+                        simd.prefetch(keys, index, AHEAD, L2)
                     k = simd.load(keys, index, 0)
                     for row in range(ROWS):
                         q = query[tile.tokens[row], tile.heads[row], d]
@@ -123,7 +126,7 @@ def _softmax(scores: Array, num_visible: int, scale: np.float32) -> None:
 
 @helper
 def _mix(tile: Tile, weights: Array, values: Array, out: Array) -> None:
-    """out = weights @ values. The next head's keys are prefetched, for a decode's next tile."""
+    """out = weights @ values."""
     _, block_size, _, head_dim = values.shape
     for d in range(0, head_dim, PARTS * LANES):
         sums = simd.zero_vectors(NUM_SUMS)
@@ -134,7 +137,7 @@ def _mix(tile: Tile, weights: Array, values: Array, out: Array) -> None:
                 index = tile.blocks[j], offset, tile.kv_head, d
                 for part in range(PARTS):
                     if tile.is_first:
-                        simd.prefetch(values, index, block_size * head_dim + part * LANES, L2)
+                        simd.prefetch(values, index, AHEAD + part * LANES, L2)
                     v = simd.load(values, index, part * LANES)
                     for row in range(ROWS):
                         i = row * PARTS + part
@@ -167,6 +170,7 @@ def _attention(
     scale = np.float32(1 / np.sqrt(head_dim))
     tokens, heads = np.empty((2, ROWS), np.int64)
     scores = np.empty((ROWS, block_table.shape[1], block_size), np.float32)
+    flat_scores = scores.reshape(ROWS, -1)  # once, since it takes as long as a short softmax
 
     seq = 0
     for task in range(start, end):
@@ -187,5 +191,5 @@ def _attention(
 
         _score(tile, query, keys, scores)
         for row in range(ROWS):
-            _softmax(scores[row, :num_blocks].ravel(), tokens[row] + to_length, scale)
+            _softmax(flat_scores[row, : num_blocks * block_size], tokens[row] + to_length, scale)
         _mix(tile, scores, values, out)
