@@ -23,8 +23,9 @@ from nanoserve.kernels.sizes import cdiv
 ROWS = 4  # a tile's sums are ROWS times PARTS vectors
 PARTS = 4 if simd.HAS_AVX512 else 2
 NUM_SUMS = ROWS * PARTS
-# How far ahead a tile prefetches, in floats. With the usual sizes, a head's keys fetch its values,
-# and those fetch the next head's keys. As a constant, it takes no registers from the loops.
+# How many floats ahead a tile prefetches. With blocks of 16 and a head_dim of 64, that is from a
+# head's keys to its values, and from those to the next head's keys. A distance that was computed
+# at run time would take registers that the loops need.
 AHEAD = 1024
 
 
@@ -170,7 +171,8 @@ def _attention(
     scale = np.float32(1 / np.sqrt(head_dim))
     tokens, heads = np.empty((2, ROWS), np.int64)
     scores = np.empty((ROWS, block_table.shape[1], block_size), np.float32)
-    flat_scores = scores.reshape(ROWS, -1)  # once, since it takes as long as a short softmax
+    # Reshaping takes as long as a short softmax, so it is done here and not for each row.
+    flat_scores = scores.reshape(ROWS, -1)  # [ROWS, positions], in the same memory
 
     seq = 0
     for task in range(start, end):

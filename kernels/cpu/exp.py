@@ -7,8 +7,11 @@ import numpy as np
 from nanoserve.kernels.cpu.compiler import helper
 
 LOG2_E = np.float32(1 / math.log(2))
-LIMIT = np.float32(127)  # the largest exponent of an fp32 number. With -127, its bits spell 0.
-TO_BITS = np.float32(2**23 + 127)  # adding this leaves n + 127 in a float's lowest bits
+# An fp32 number stores its exponent plus 127. So for n = -127 all the bits are 0, which is the
+# number 0, and a masked score gets a weight of exactly 0.
+LIMIT = np.float32(127)
+# From 2**23 on, a float's lowest bits count in ones. So adding this leaves n + 127 in those bits.
+TO_BITS = np.float32(2**23 + 127)
 # The Taylor series of 2**f, from the highest power down.
 SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
