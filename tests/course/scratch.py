@@ -40,7 +40,7 @@ class Scratch:
 
     def apply(self, patch, *options):
         done = self.git("apply", "-C1", *options, patch)
-        advice = 'See "Refreshing a patch" in docs/labs.md.'
+        advice = "Run python tests/refresh_patches.py"
         assert done.returncode == 0, f"{patch.name} no longer applies. {advice}\n{done.stderr}"
 
     def edit(self, file, old, new):
