@@ -1,8 +1,8 @@
 """Counts the lines that hold code: no blanks, comments or docstrings.
 
 python tests/count_lines.py            prints the counts
-python tests/count_lines.py --check    fails if the README or the map gives others
-python tests/count_lines.py --write    puts the counts there
+python tests/count_lines.py --check    fails if the README or the map is out by over a tenth
+python tests/count_lines.py --write    puts the counts there, rounded
 """
 
 import ast
@@ -33,26 +33,41 @@ def count_folders():
     return counts
 
 
+def places(counts):
+    """Each count, by a pattern for where a page gives it."""
+    by_words = {rf"\]\(\.\./{folder}\) \| ": number for folder, number in counts.items()}
+    by_words["The engine is about "] = sum(counts[folder] for folder in ENGINE)
+    by_words["the whole package is "] = counts.total()
+    by_words["back end adds "] = counts["kernels/cpu"]
+    return {rf"(?<={words})\d[\d,]*\d": number for words, number in by_words.items()}
+
+
 def with_counts(text, counts):
-    places = {rf"\]\(\.\./{folder}\) \| ": number for folder, number in counts.items()}
-    places["The engine is "] = sum(counts[folder] for folder in ENGINE)
-    places["the whole package is "] = counts.total()
-    places["back end adds "] = counts["kernels/cpu"]
-    for before, number in places.items():
-        text = re.sub(rf"({before})\d[\d,]*\d", rf"\g<1>{number:,}", text)
+    for pattern, number in places(counts).items():
+        text = re.sub(pattern, f"{round(number, -1):,}", text)
     return text
+
+
+def is_far_out(text, counts):
+    """An everyday change to the engine need not touch the docs."""
+    for pattern, number in places(counts).items():
+        for given in re.findall(pattern, text):
+            if abs(int(given.replace(",", "")) - number) > number / 10:
+                return True
+    return False
 
 
 def main(option=None):
     counts = count_folders()
     for folder, number in sorted(counts.items()):
         print(f"{number:6,} {folder}")
-    print(with_counts("The engine is 00 lines, and the whole package is 00.", counts))
+    engine = sum(counts[folder] for folder in ENGINE)
+    print(f"The engine is {engine:,} lines, and the whole package is {counts.total():,}.")
     for page in ROOT / "README.md", ROOT / "docs/00-map.md":
         text = page.read_text(encoding="utf-8")
         if option == "--write":
             page.write_text(with_counts(text, counts), encoding="utf-8")
-        elif option == "--check" and with_counts(text, counts) != text:
+        elif option == "--check" and is_far_out(text, counts):
             sys.exit(f"{page.name} has old counts. Run this again with --write.")
 
 

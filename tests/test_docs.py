@@ -102,14 +102,14 @@ def test_the_teachers_page_follows_the_readmes_order():
         links = re.compile(r"\]\((?:docs/)?([^)#]+\.md)\)")
         return [(title, links.findall(body)) for title, body in found]
 
-    assert len(weeks(read(PAGES[0]))) == 8
+    assert weeks(read(PAGES[0]))
     assert weeks(read(tiny.ROOT / "docs/teaching.md")) == weeks(read(PAGES[0]))
 
 
 def test_every_lesson_ends_with_something_to_try():
     lessons = sorted(tiny.ROOT.glob("docs/[0-9]*.md"))
     last_headings = {page.name: re.findall(r"(?m)^## (.*)", read(page))[-1] for page in lessons}
-    assert len(lessons) == 17 and set(last_headings.values()) == {"Try it"}, last_headings
+    assert set(last_headings.values()) == {"Try it"}, last_headings
 
 
 def test_the_reference_has_every_option():

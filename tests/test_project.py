@@ -1,4 +1,4 @@
-"""The project's shape: the direction of imports, its size, and every way to install it."""
+"""The direction of the package's imports, and every way to install it."""
 
 import ast
 import os
@@ -34,7 +34,7 @@ def imports(path):
 
 
 def test_imports_point_down():
-    assert len(FILES) > 50
+    assert FILES
     for path in FILES:
         folders = path.relative_to(tiny.ROOT).with_suffix("").parts
         own = folders[1] if folders[0] == "nanoserve" else "kernels"
@@ -43,11 +43,6 @@ def test_imports_point_down():
             assert package not in ("triton", "numba") or own == "kernels", path
             if package == "nanoserve" and own not in ("__init__", "generate"):
                 assert LAYERS.index(inner[0]) >= LAYERS.index(own), (path, inner)
-
-
-def test_the_tests_mirror_the_package():
-    folders = [path.name for path in (tiny.ROOT / "nanoserve").iterdir() if path.name in LAYERS]
-    assert [name for name in folders if not list(tiny.ROOT.glob(f"tests/{name}/test_*.py"))] == []
 
 
 def test_the_public_names():

@@ -220,8 +220,9 @@ def test_a_change_in_the_engine_is_not_passed_over():
     stages = stages_in(BLOCK_POOL)
     with pytest.raises(Refusal, match="Stage 3 needs BlockPool.share.*catalogue.py"):
         source.blank(text.replace("def share", "def hold"), BLOCK_POOL, stages)
-    with pytest.raises(Refusal, match="needs _hash outside the stage"):
-        source.blank(text + "\n    def other(self):\n        self._hash()\n", BLOCK_POOL, stages)
+    assert "def _hash" not in source.blank(text, BLOCK_POOL, stages)
+    shared_helper = text + "\n    def other(self):\n        self._hash()\n"
+    assert "def _hash" in source.blank(shared_helper, BLOCK_POOL, stages)
 
     with_helper = text.replace("        return block\n", "        return _secret(block)\n    \n")
     with_helper += "\n\n# A secret.\ndef _secret(block):\n    return block\n    # Another secret.\n"

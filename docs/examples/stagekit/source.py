@@ -58,26 +58,36 @@ def solution(functions: Functions, stage: Stage, file: str) -> tuple[Functions, 
 
 
 def blank(text: str, file: str, stages: list[Stage]) -> str:
-    """The file with a stub for the body of each of these stages' functions, and no helpers."""
+    """The file with a stub for the body of each of these stages' functions.
+
+    Their helpers go too, unless code that stays in the file calls them.
+    """
     functions = functions_of(ast.parse(text))
     lines = text.split("\n")
-    replacements: dict[range, list[str]] = {}
-    removed = set()
+    stubs: dict[range, list[str]] = {}
+    unwanted: Functions = {}
     for stage in stages:
         asked, helpers = solution(functions, stage, file)
         for name, node in asked.items():
-            replacements[_body(node, lines)] = _stub(stage, name, node.body[0].col_offset)
-        for node in helpers.values():
-            replacements[_whole(node, lines)] = []
-            removed.add(node.name)
+            stubs[_body(node, lines)] = _stub(stage, name, node.body[0].col_offset)
+        unwanted |= helpers
 
+    while True:
+        cuts: dict[range, list[str]] = {_whole(node, lines): [] for node in unwanted.values()}
+        blanked = _replace(lines, stubs | cuts)
+        used = names_used(ast.parse(blanked))
+        still_called = [name for name, node in unwanted.items() if node.name in used]
+        if not still_called:
+            return blanked
+        for name in still_called:
+            del unwanted[name]
+
+
+def _replace(lines: list[str], replacements: dict[range, list[str]]) -> str:
+    lines = lines.copy()
     for span in sorted(replacements, key=lambda span: span.start, reverse=True):
         lines[span.start : span.stop] = replacements[span]
-    blanked = "\n".join(lines)
-    still_called = removed & names_used(ast.parse(blanked))
-    if still_called:
-        raise Refusal(f"{file} needs {min(still_called)} outside the stage that calls it. {MEND}")
-    return blanked
+    return "\n".join(lines)
 
 
 def _stub(stage: Stage, name: str, indent: int) -> list[str]:
