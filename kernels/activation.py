@@ -15,12 +15,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels import reference
 from nanoserve.kernels.sizes import cdiv
 
 TILE = 1024
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
+    if gate_up.ndim != 2 or gate_up.shape[1] % 2 or not gate_up.is_floating_point():
+        return reference.silu_and_mul(gate_up)  # PyTorch takes it, or says why not
+    gate_up = gate_up.contiguous()
     num_tokens = gate_up.shape[0]
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)

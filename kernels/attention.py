@@ -31,6 +31,7 @@ from nanoserve.kernels.sizes import next_power_of_2
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
     """Causal attention of each query over its sequence, whose K and V are already in the cache."""
+    query, keys, values = plan.fit(query, keys, values)
     _, num_heads, head_dim = query.shape
     _, block_size, num_kv_heads, _ = keys.shape
     group = num_heads // num_kv_heads

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanoserve.kernels.arguments import dense
 from nanoserve.kernels.backend import LONGEST_DECODE
 from nanoserve.kernels.sizes import cdiv, next_power_of_2
 
@@ -28,12 +29,20 @@ class Launch(NamedTuple):
 
 
 class Plan(NamedTuple):
+    shapes: tuple  # of the query, the keys and the values that it was made for
     query_starts: Tensor
     seq_lens: Tensor
     block_table: Tensor
     longest_decode: int  # a sequence with more queries than this is a prompt
     tile_columns: int
     launches: list[Launch]
+
+    def fit(self, query: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
+        """These three, as the kernel needs them. Raises if they are not what was planned for."""
+        shapes = query.shape, keys.shape, values.shape
+        if shapes != self.shapes:
+            raise ValueError(f"Attention was planned for {self.shapes}, and was given {shapes}.")
+        return [dense(x, keys.dtype, self.seq_lens.device) for x in (query, keys, values)]
 
 
 def describe_chip(device: torch.device) -> tuple[int, int]:
@@ -102,7 +111,15 @@ def plan_attention(
         tiles = _assign_tiles(counts, most_tiles)
         launches.append(Launch(*tiles, prompt_rows, prompt_stages, is_decode=False))
 
-    return Plan(query_starts, seq_lens, block_table, longest_decode, tile_columns, launches)
+    return Plan(
+        shapes=(query_shape, keys.shape, keys.shape),
+        query_starts=query_starts,
+        seq_lens=seq_lens,
+        block_table=block_table,
+        longest_decode=longest_decode,
+        tile_columns=tile_columns,
+        launches=launches,
+    )
 
 
 def _assign_tiles(counts: Tensor, num_tiles: int) -> tuple[Tensor, Tensor]:

@@ -4,76 +4,74 @@
     triton   triton_backend.py   the kernels of the course, and the default on a GPU
     numba    cpu/                compiled loops, and the default on a CPU in fp32
 
-A back end is a module that has the functions of `Backend`.
+A back end is a module that has the functions of `Backend`. They take and give ordinary tensors,
+in any layout. Only a packed weight and attention's plan are a back end's own.
 """
 
 import os
-import sys
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from nanoserve.kernels import reference
+from nanoserve.kernels import interpreter, reference
 
 LONGEST_DECODE = 16  # no back end treats more queries than this as a decode with its drafts
 
-# The decoder only passes these from one call to the next, so each back end chooses their types.
-Array = TypeVar("Array")  # activations and the KV cache: a Tensor, or a NumPy array
-Matrix = TypeVar("Matrix")  # a linear layer's weight: a Tensor, or what `pack` made of it
-Plan = TypeVar("Plan")  # whatever attention works out once for all the layers of a step
+
+class Matrix(Protocol):
+    """A linear layer's weight: a Tensor, or what `pack` has made of one."""
+
+    @property
+    def nbytes(self) -> int: ...
 
 
-class Backend(Protocol[Array, Matrix, Plan]):
-    def from_tensor(self, tensor: Tensor) -> Array:
-        """The same memory, as this back end's type."""
+# These are only passed from one call to the next, so each back end chooses their types.
+OwnMatrix = TypeVar("OwnMatrix", bound=Matrix)
+OwnPlan = TypeVar("OwnPlan")  # whatever attention works out once for all the layers of a step
 
-    def to_tensor(self, array: Array) -> Tensor:
-        """The same memory, as a Tensor."""
 
-    def zeros_like(self, array: Array) -> Array:
-        """Zeros of the same shape and type."""
-
-    def new_cache(self, shape: tuple[int, ...], like: Tensor) -> tuple[Array, Array]:
+class Backend(Protocol[OwnMatrix, OwnPlan]):
+    def new_cache(self, shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values, each [..., num_blocks, block_size, num_kv_heads, head_dim].
 
         They start uninitialised, so on a CPU a block costs no memory until it is written.
         """
 
-    def pack(self, weight: Tensor) -> Matrix | None:
+    def pack(self, weight: Tensor) -> OwnMatrix | None:
         """A copy of [out_features, in_features] in a faster layout, or None to use it as it is."""
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Array:
+    def embed(self, token_ids: Tensor, table: OwnMatrix) -> Tensor:
         """Each token's row of the table: [num_tokens, hidden_size]."""
 
-    def linear(self, x: Array, weight: Matrix) -> Array:
+    def linear(self, x: Tensor, weight: OwnMatrix) -> Tensor:
         """x @ weight.T, from [num_tokens, in_features] to [num_tokens, out_features]."""
 
-    def add_lora(self, y: Array, x: Array, a: Array, b: Array, lora_slots: Array) -> None:
+    def add_lora(self, y: Tensor, x: Tensor, a: Tensor, b: Tensor, lora_slots: Tensor) -> None:
         """Add x @ a[i].T @ b[i] to each token's y, where i is its LoRA slot, unless that is -1.
 
         `a` is [max_loras, fused_lora_rank, in_features], and `b` the same with out_features.
         """
 
     def add_rms_norm(
-        self, x: Array, residual: Array, weight: Array, eps: float
-    ) -> tuple[Array, Array]:
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
         """norm(x + residual) and x + residual, each [num_tokens, hidden_size]."""
 
-    def silu_and_mul(self, gate_up: Array) -> Array:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up, from [num_tokens, 2 * size] to [num_tokens, size]."""
 
     def rope_and_write_kv(
         self,
-        qkv: Array,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
-        cos: Array,  # [num_tokens, 1, head_dim], in fp32
-        sin: Array,  # likewise, with its first half negated
-        slot_mapping: Array,  # [num_tokens]: block * block_size + offset
-        keys: Array,
-        values: Array,
-        norm: Array | None,  # [2, head_dim]: Qwen3's weights for a norm of q and of k
+        qkv: Tensor,  # [num_tokens, num_heads + 2 * num_kv_heads, head_dim]
+        cos: Tensor,  # [num_tokens, 1, head_dim], in fp32
+        sin: Tensor,  # likewise, with its first half negated
+        slot_mapping: Tensor,  # [num_tokens]: block * block_size + offset
+        keys: Tensor,
+        values: Tensor,
+        norm: Tensor | None,  # [2, head_dim]: Qwen3's weights for a norm of q and of k
         eps: float,
-    ) -> Array:
+    ) -> Tensor:
         """Rotate q and k, write k and v into the cache, and return q."""
 
     def plan_attention(
@@ -84,11 +82,11 @@ class Backend(Protocol[Array, Matrix, Plan]):
         max_query_len: int,
         num_prompts: int,  # at least this many sequences have over LONGEST_DECODE queries
         query_shape: tuple[int, int, int],  # num_tokens, num_heads, head_dim
-        keys: Array,  # any layer's, for its shape and type
-    ) -> Plan:
+        keys: Tensor,  # any layer's, for its shape and type
+    ) -> OwnPlan:
         """Divide up a step's attention."""
 
-    def paged_attention(self, query: Array, keys: Array, values: Array, plan: Plan) -> Array:
+    def paged_attention(self, query: Tensor, keys: Tensor, values: Tensor, plan: OwnPlan) -> Tensor:
         """Causal attention of each query over its sequence, whose K and V are in the cache."""
 
     def sample(
@@ -116,29 +114,10 @@ def load_backend(name: str, device: torch.device) -> Backend:
 
 def _load_triton(device: torch.device) -> Backend:
     if device.type == "cpu":
-        _start_interpreter()
+        interpreter.start()
     elif device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         raise ValueError("Triton's interpreter is on. For a GPU, start without TRITON_INTERPRET.")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default until Triton 3.10
     from nanoserve.kernels import triton_backend
 
     return triton_backend
-
-
-def _start_interpreter() -> None:
-    """Have Triton run kernels with NumPy. It reads the switch once, when first imported."""
-    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
-        raise RuntimeError(
-            "backend='triton' on a CPU needs Triton's interpreter, but Triton was imported without "
-            "it (transformers does that). Set TRITON_INTERPRET=1 before you start Python."
-        )
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton.runtime.interpreter as interpreter
-
-    if sys.modules["triton"].__version__.startswith("3.6."):
-        # It loops over a loaded bound through int(one-element array), which NumPy 2.4 refuses.
-        def patch(tensor: type, scope: Any, patch: Any = interpreter._patch_lang_tensor) -> None:
-            patch(tensor, scope)
-            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-        interpreter._patch_lang_tensor = patch

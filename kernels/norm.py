@@ -16,11 +16,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels import reference
+from nanoserve.kernels.arguments import dense
 from nanoserve.kernels.sizes import next_power_of_2
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Return norm(x + residual) and x + residual. The arguments are left as they were."""
+    x = dense(x, weight.dtype, weight.device)
+    residual = dense(residual, weight.dtype, weight.device)
+    if x.ndim != 2 or residual.shape != x.shape or weight.shape != x.shape[1:]:
+        return reference.add_rms_norm(x, residual, weight, eps)  # it broadcasts, or says why not
+    weight = weight.contiguous()
     num_tokens, size = x.shape
     out = torch.empty_like(x)
     total = torch.empty_like(x)

@@ -14,18 +14,6 @@ from torch import Tensor
 from nanoserve.kernels import noise
 
 
-def from_tensor(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def to_tensor(array: Tensor) -> Tensor:
-    return array
-
-
-def zeros_like(array: Tensor) -> Tensor:
-    return torch.zeros_like(array)
-
-
 def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
     return like.new_empty(shape), like.new_empty(shape)
 
@@ -89,8 +77,9 @@ def rope_and_write_kv(
     num_heads = qkv.shape[1] - 2 * num_kv_heads
     q, k, v = qkv.split([num_heads, num_kv_heads, num_kv_heads], dim=1)
     if norm is not None:
-        q = rms_norm(q, norm[0], eps)
-        k = rms_norm(k, norm[1], eps)
+        q_weight, k_weight = norm
+        q = rms_norm(q, q_weight, eps)
+        k = rms_norm(k, k_weight, eps)
     blocks = slot_mapping // block_size
     offsets = slot_mapping % block_size
     keys[blocks, offsets] = rotate(k, cos, sin).to(keys.dtype)
@@ -127,7 +116,7 @@ def plan_attention(
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: list[Sequence]) -> Tensor:
     """One sequence at a time: copy its blocks out of the cache, and attend over the copy."""
-    out = torch.empty_like(query)
+    out = torch.zeros_like(query)
     for sequence in plan:
         k = keys[sequence.blocks].flatten(0, 1)[: sequence.length]
         v = values[sequence.blocks].flatten(0, 1)[: sequence.length]

@@ -17,10 +17,12 @@ Tiling
     One program per token and KV head takes that head's group of queries, its key and its value.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nanoserve.kernels.arguments import dense, group_size
 from nanoserve.kernels.sizes import next_power_of_2
 
 
@@ -34,15 +36,28 @@ def rope_and_write_kv(
     norm: Tensor | None,
     eps: float,
 ) -> Tensor:
+    dtype, device = keys.dtype, keys.device
+    group = group_size(qkv, keys, values)
     _, _, num_kv_heads, head_dim = keys.shape
-    num_tokens, num_all_heads, _ = qkv.shape
-    group = num_all_heads // num_kv_heads - 2
+    num_tokens = qkv.shape[0]
+    qkv = dense(qkv, dtype, device)
+    cos = dense(cos, torch.float32, device, shape=(num_tokens, 1, head_dim))
+    sin = dense(sin, torch.float32, device, shape=(num_tokens, 1, head_dim))
+    slot_mapping = dense(slot_mapping, torch.int64, device, shape=(num_tokens,))
+    if norm is not None:
+        norm = dense(norm, dtype, device, shape=(2, head_dim))
+    dense_keys = dense(keys, dtype, device)
+    dense_values = dense(values, dtype, device)
+
     query = qkv.new_empty(num_tokens, group * num_kv_heads, head_dim)
     _rope_kernel[num_tokens, num_kv_heads](
-        qkv, cos, sin, slot_mapping, query, keys, values, norm, eps,
+        qkv, cos, sin, slot_mapping, query, dense_keys, dense_values, norm, eps,
         KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
         ROWS=next_power_of_2(group + 2), DIMS=next_power_of_2(head_dim), num_warps=2,
     )  # fmt: skip
+    if dense_keys is not keys or dense_values is not values:  # the kernel wrote into copies
+        keys.copy_(dense_keys)
+        values.copy_(dense_values)
     return query
 
 

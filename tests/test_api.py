@@ -156,7 +156,7 @@ def test_memory_is_given_back_without_the_collector(folder, adapters, how):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+"), logprobs=1)
     llm.engine.add_request("left running", "a", params, lora_request=adapters[0])
     llm.engine.step()
-    cache = weakref.ref(tiny.storage(llm.engine.worker.runner.cache[0][0]))
+    cache = weakref.ref(llm.engine.worker.runner.cache[0][0].untyped_storage())
     parts = [
         weakref.ref(part) for part in (llm.engine, llm.engine.worker, llm.engine.input_processor)
     ]

@@ -188,11 +188,6 @@ def assert_idle(llm):
     assert set(llm.engine.worker.input_batch.req_id_to_index) == set(scheduler.removed)
 
 
-def storage(array):
-    """The memory behind a tensor, or behind a NumPy array that was made from one."""
-    return array.untyped_storage() if torch.is_tensor(array) else storage(array.base)
-
-
 def record_logits(llm):
     """A list that gains each step's logits, as the sampling kernel sees them."""
     runner, seen = llm.engine.worker.runner, []

@@ -6,17 +6,21 @@ so the softmax is the ordinary one, between two matrix products like the one in 
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nanoserve.kernels import reference
+from nanoserve.kernels.arguments import check_type, dense
 from nanoserve.kernels.cpu import simd
-from nanoserve.kernels.cpu.arrays import Array, empty, to_tensor
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.simd import L2, LANES
+from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
 
@@ -29,21 +33,29 @@ NUM_SUMS = ROWS * PARTS
 AHEAD = 1024
 
 
-def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Array, Array]:
+def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
     """The usual shape, but in memory a block has a head's keys, transposed, and then its values."""
     *blocks, block_size, num_kv_heads, head_dim = shape
     size = 2 * math.prod(shape)
-    both = like.new_empty(size + PARTS * LANES)[:size].numpy()  # a tile may load that far past it
+    both = like.new_empty(size + PARTS * LANES)[:size]  # a tile may load that far past it
     keys = both.reshape(*blocks, num_kv_heads, 2, head_dim, block_size)[..., 0, :, :]
     values = both.reshape(*blocks, num_kv_heads, 2, block_size, head_dim)[..., 1, :, :]
-    return np.moveaxis(keys, -1, -3), np.moveaxis(values, -2, -3)
+    return keys.movedim(-1, -3), values.movedim(-2, -3)
+
+
+def _is_from_new_cache(keys: Tensor, values: Tensor) -> bool:
+    """The loops need its layout. A copy, such as `keys.clamp(-1, 1)`, does not have that."""
+    _, block_size, _, head_dim = keys.shape
+    are_neighbours = values.data_ptr() - keys.data_ptr() == block_size * head_dim * FP32.itemsize
+    return are_neighbours and keys.stride(1) == values.stride(3) == 1
 
 
 class Plan(NamedTuple):
-    tile_ends: Array  # [num_seqs]: the tiles of this sequence and of those before it
-    query_starts: Array
-    seq_lens: Array
-    block_table: Array
+    shapes: tuple | None  # of the query, keys and values that it is for; None suits no kernel
+    num_tiles: int
+    # For each sequence: the tiles up to its last, and `plan_attention`'s first three arguments.
+    tables: list[Tensor]
+    for_reference: Callable[[], list[reference.Sequence]]
 
 
 def plan_attention(
@@ -53,29 +65,37 @@ def plan_attention(
     max_query_len: int,
     num_prompts: int,
     query_shape: tuple[int, int, int],
-    keys: Array,
+    keys: Tensor,
     *more: Any,
     **named: Any,
-) -> Plan | list[reference.Sequence]:
+) -> Plan:
     """A step that uses a further argument, such as a lab adds, is left to the reference."""
+    usual = query_starts, seq_lens, block_table, max_query_len, num_prompts, query_shape, keys
+    for_reference = partial(reference.plan_attention, *usual, *more, **named)
     if any(argument is not None for argument in (*more, *named.values())):
-        usual = query_starts, seq_lens, block_table, max_query_len, num_prompts, query_shape
-        return reference.plan_attention(*usual, to_tensor(keys), *more, **named)
+        return Plan(shapes=None, num_tiles=0, tables=[], for_reference=for_reference)
     num_kv_heads = keys.shape[2]
     group = query_shape[1] // num_kv_heads
     starts = query_starts.numpy()
-    num_tiles = num_kv_heads * cdiv((starts[1:] - starts[:-1]) * group, ROWS)
-    return Plan(num_tiles.cumsum(), starts, seq_lens.numpy(), block_table.numpy())
+    tile_ends = (num_kv_heads * cdiv((starts[1:] - starts[:-1]) * group, ROWS)).cumsum()
+    tables = [dense(table, torch.int32, CPU) for table in (query_starts, seq_lens, block_table)]
+    return Plan(
+        shapes=(query_shape, keys.shape, keys.shape),
+        num_tiles=tile_ends.item(-1),
+        tables=[torch.from_numpy(tile_ends), *tables],
+        for_reference=for_reference,
+    )
 
 
-def paged_attention(
-    query: Array, keys: Array, values: Array, plan: Plan | list[reference.Sequence]
-) -> Array:
-    if not isinstance(plan, Plan):
-        tensors = to_tensor(query), to_tensor(keys), to_tensor(values)
-        return reference.paged_attention(*tensors, plan).numpy()
-    out = empty(*query.shape)
-    _attention(plan.tile_ends.item(-1), query, keys, values, *plan, out)
+def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+    query = dense(query, FP32, CPU)
+    check_type(keys, FP32, CPU)
+    check_type(values, FP32, CPU)
+    is_planned = (query.shape, keys.shape, values.shape) == plan.shapes
+    if not is_planned or not _is_from_new_cache(keys, values):
+        return reference.paged_attention(query, keys, values, plan.for_reference())
+    out = torch.empty_like(query)
+    _attention(plan.num_tiles, query, keys, values, *plan.tables, out)
     return out
 
 

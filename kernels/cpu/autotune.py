@@ -16,26 +16,26 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.cpu.arrays import Array, to_tensor
 from nanoserve.kernels.cpu.compiler import kernel
 from nanoserve.kernels.cpu.matmul import STREAMS, Packed, Walk, multiply, pack
+from nanoserve.kernels.cpu.tensors import CPU, FP32
 
 CANDIDATES = Walk(1, 0), Walk(1, 2048), Walk(STREAMS, 0), Walk(STREAMS, 384)
 WEIGHT_BYTES = 256 * 2**20  # too many for a CPU's cache, as a model's are
 
 
-def linear(x: Array, weight: Packed | Tensor) -> Array:
+def linear(x: Tensor, weight: Packed | Tensor) -> Tensor:
     if not isinstance(weight, Packed):  # as in the warm-up after sleep(2), before weights come
-        return reference.linear(to_tensor(x), weight).numpy()
+        return reference.linear(x, weight)
     return multiply(x, weight, CHOSEN)
 
 
 def time_candidates(seconds: float) -> list[float]:
     """Each one's time for a matrix. They take short turns, as a machine's speed drifts."""
-    matrix = pack(torch.ones(1536, 1024, dtype=torch.float32, device="cpu"))
+    matrix = pack(torch.ones(1536, 1024, dtype=FP32, device=CPU))
     deadline = default_timer() + seconds
-    copies = np.repeat(matrix.panels[None], WEIGHT_BYTES // matrix.nbytes, axis=0)
-    x = np.ones((1, 1024), np.float32)
+    copies = matrix.panels.repeat(WEIGHT_BYTES // matrix.nbytes, 1, 1, 1)
+    x = torch.ones(1, 1024, dtype=FP32, device=CPU)
     times: dict[Walk, list[float]] = {walk: [] for walk in CANDIDATES}
     while not all(times.values()) or default_timer() < deadline:
         for panels, walk in zip(copies, cycle(CANDIDATES)):

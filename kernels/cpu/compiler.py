@@ -38,7 +38,7 @@ if numba.config.DISABLE_JIT:
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
-def kernel(signature: str, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def kernel(signature: str | tuple, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function now, or read it from Numba's cache."""
 
     def compile_now(function: Callable[..., Any]) -> Any:

@@ -11,16 +11,16 @@ its tokens. That is what makes a batch cheaper than its tokens one by one.
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.kernels import reference
+from nanoserve.kernels.arguments import dense
 from nanoserve.kernels.cpu import simd
-from nanoserve.kernels.cpu.arrays import Array, empty
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.simd import L1, L2, LANES
+from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
 
@@ -34,7 +34,7 @@ TILE_AHEAD = 1024  # how many weights ahead of its loop a tile of several tokens
 
 
 class Packed(NamedTuple):
-    panels: Array  # [num_panels, in_features, WIDTH]: fp32, or fp16's bits as uint16
+    panels: Tensor  # [num_panels, in_features, WIDTH]: in fp32 or fp16
     out_features: int
 
     @property
@@ -45,13 +45,14 @@ class Packed(NamedTuple):
 def pack(weight: Tensor) -> Packed:
     out_features, in_features = weight.shape
     if simd.CAN_WIDEN_FP16 and all(map(_fits_fp16, weight.split(128))):
-        weight = weight.half().view(torch.uint16)
+        weight = weight.half()
     if out_features % WIDTH:
         weight = F.pad(weight, (0, 0, 0, -out_features % WIDTH))
     panels = weight.view(-1, WIDTH, in_features).transpose(1, 2).contiguous()
-    packed = Packed(panels.numpy(), out_features)
+    packed = Packed(panels, out_features)
     # New weights may need the other of the two kernels. It must compile now, and not in a step.
-    multiply(empty(0, in_features), packed, Walk(streams=1, ahead=0))
+    no_tokens = torch.empty(0, in_features, dtype=FP32, device=CPU)
+    multiply(no_tokens, packed, Walk(streams=1, ahead=0))
     return packed
 
 
@@ -62,14 +63,12 @@ def _fits_fp16(rows: Tensor) -> bool:
     return bool((errors <= allowed).all())  # NaN does not fit
 
 
-def embed(token_ids: Tensor, table: Packed | Tensor) -> Array:
+def embed(token_ids: Tensor, table: Packed | Tensor) -> Tensor:
     if not isinstance(table, Packed):
-        return reference.embed(token_ids, table).numpy()
-    panel, lane = np.divmod(token_ids.numpy(), WIDTH)
-    rows = table.panels[panel, :, lane]  # [num_tokens, hidden_size]
-    if rows.dtype == np.uint16:
-        rows = rows.view(np.float16)
-    return np.ascontiguousarray(rows, np.float32)
+        return reference.embed(token_ids, table)
+    if token_ids.numel() and not 0 <= token_ids.min() <= token_ids.max() < table.out_features:
+        raise IndexError(f"An index lies outside a table of {table.out_features} rows.")
+    return table.panels[token_ids // WIDTH, :, token_ids % WIDTH].float()
 
 
 class Walk(NamedTuple):
@@ -79,14 +78,22 @@ class Walk(NamedTuple):
     ahead: int  # how many weights ahead of its loop it prefetches; 0 leaves that to the hardware
 
 
-def multiply(x: Array, weight: Packed, walk: Walk) -> Array:
+def multiply(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
     panels, out_features = weight
-    out = empty(len(x), out_features)
-    if len(x) == 1:
-        num_tasks = cdiv(len(panels), walk.streams)
+    num_panels, in_features, _ = panels.shape
+    x = dense(x, FP32, CPU)
+    shape = x.shape
+    if not shape or shape[-1] != in_features:
+        raise ValueError(f"A layer of {in_features} inputs was given the shape {list(shape)}.")
+    if len(shape) != 2:  # as in F.linear, every dimension but the last counts tokens
+        return multiply(x.view(-1, in_features), weight, walk).view(*shape[:-1], out_features)
+    num_tokens = shape[0]
+    out = x.new_empty(num_tokens, out_features)
+    if num_tokens == 1:
+        num_tasks = cdiv(num_panels, walk.streams)
     else:
-        num_tasks = cdiv(len(x), TOKENS_AT_ONCE) * len(panels)
-    PRODUCTS[panels.itemsize](num_tasks, x, panels, out, *walk)
+        num_tasks = cdiv(num_tokens, TOKENS_AT_ONCE) * num_panels
+    PRODUCTS[panels.dtype](num_tasks, x, panels, out, *walk)
     return out
 
 
@@ -146,7 +153,7 @@ def _product(
                     _tile(job, token, panel, rows=2, streams=1, ahead=TILE_AHEAD)
 
 
-PRODUCTS = {  # by the bytes of one weight
-    2: threaded("f4[:, ::1], u2[:, :, ::1], f4[:, ::1], i8, i8")(_product),
-    4: threaded("f4[:, ::1], f4[:, :, ::1], f4[:, ::1], i8, i8")(_product),
+PRODUCTS = {  # Numba has no fp16, so it is told that those weights are 2-byte integers
+    torch.float16: threaded("f4[:, ::1], u2[:, :, ::1], f4[:, ::1], i8, i8")(_product),
+    torch.float32: threaded("f4[:, ::1], f4[:, :, ::1], f4[:, ::1], i8, i8")(_product),
 }

@@ -1,6 +1,5 @@
-"""The `numba` back end. Values stay NumPy arrays from the first layer to the last."""
+"""The `numba` back end: compiled loops, for fp32 on a CPU."""
 
-from nanoserve.kernels.cpu.arrays import from_tensor, to_tensor, zeros_like
 from nanoserve.kernels.cpu.attention import new_cache, paged_attention, plan_attention
 from nanoserve.kernels.cpu.autotune import linear
 from nanoserve.kernels.cpu.layers import add_rms_norm, rope_and_write_kv, silu_and_mul

@@ -1,16 +1,16 @@
 """Sampling without a sort, by the method that kernels/sampling.py explains."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.cpu.arrays import Array
+from nanoserve.kernels.arguments import dense
 from nanoserve.kernels.cpu.compiler import helper, kernel
 from nanoserve.kernels.cpu.exp import exp
+from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
 from nanoserve.kernels.noise import GREEDY_BELOW, MIX_1, MIX_2, NEGLIGIBLE, STEP, TO_UNIFORM
 
 
@@ -21,15 +21,15 @@ def sample(
     top_k: Tensor,
     top_p: Tensor,
     noise_keys: Tensor,
-    *more: Any,
-    **named: Any,
+    *more: object,
+    **named: object,
 ) -> Tensor:
     """A step that uses a further argument, such as a lab adds, is left to the reference."""
     if any(argument is not None for argument in (*more, *named.values())):
         return reference.sample(
             logits, temperature, min_p, top_k, top_p, noise_keys, *more, **named
         )
-    rows = logits.numpy()
+    rows = dense(logits, FP32, CPU).numpy()
     tokens = rows.argmax(axis=1)
     settings = [setting.numpy() for setting in (temperature, min_p, top_k, top_p, noise_keys)]
     for row in np.flatnonzero(temperature.numpy() >= GREEDY_BELOW):

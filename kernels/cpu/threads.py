@@ -16,11 +16,11 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba.core import cgutils
+from numba.core import cgutils, sigutils
 from numba.extending import intrinsic
 
-from nanoserve.kernels.cpu.arrays import Array
 from nanoserve.kernels.cpu.compiler import helper, kernel
+from nanoserve.kernels.cpu.tensors import Array, TensorType
 
 NEXT, END, AT_ONCE = 0, 1, 2  # what a share holds: its next task, its end, and how many to take
 Kernel = Callable[..., None]
@@ -54,12 +54,16 @@ if hasattr(os, "register_at_fork"):
 def threaded(types: str, fewest_tasks: int = 2) -> Callable[[Kernel], Kernel]:
     """Make a threaded kernel. `types` leaves out `start` and `end`, and a call gives `num_tasks`.
 
-    For a job below `fewest_tasks`, waking a second thread would take longer than the work.
+    The kernel's arrays come first, and a call gives a tensor for each. For a job below
+    `fewest_tasks`, waking a second thread would take longer than the work.
     """
+    num_tensors = types.count("[")
 
     def decorate(function: Kernel) -> Kernel:
-        def launch(num_tasks: int, *arguments: Any) -> None:
+        def launch(num_tasks: int, *given: Any) -> None:
             on_one_thread, on_all_threads, address = _compile(function, types)
+            tensors = [(t.data_ptr(), t.shape, t.stride()) for t in given[:num_tensors]]
+            arguments = *tensors, *given[num_tensors:]
             num_threads = 1 if num_tasks < fewest_tasks else min(torch.get_num_threads(), POOL.size)
             if num_threads == 1:
                 on_one_thread(0, num_tasks, *arguments)
@@ -78,11 +82,14 @@ def threaded(types: str, fewest_tasks: int = 2) -> Callable[[Kernel], Kernel]:
 @cache
 def _compile(function: Kernel, types: str) -> tuple[Kernel, Kernel, int]:
     """At the first call, which is warm-up's. So an engine without LoRA never waits for LoRA's."""
-    on_one_thread = kernel(f"void(i8, i8, {types})")(function)
-    on_all_threads = kernel(f"void(i8, i8, i8, Tuple(({types})))", parallel=True)(_on_each_thread)
-    (compiled,) = on_one_thread.overloads.values()
-    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return on_one_thread, on_all_threads, address
+    i8 = numba.int64
+    listed, _ = sigutils.normalize_signature(f"({types},)")
+    own = [TensorType(kind) if isinstance(kind, numba.types.Array) else kind for kind in listed]
+    (on_one_thread,) = kernel((i8, i8, *own))(function).overloads.values()
+    spread = kernel((i8, i8, i8, numba.types.Tuple(own)), parallel=True)(_on_each_thread)
+    (on_all_threads,) = spread.overloads.values()
+    address = on_one_thread.library.get_pointer_to_function(on_one_thread.fndesc.llvm_func_name)
+    return on_one_thread.entry_point, on_all_threads.entry_point, address
 
 
 def _on_each_thread(address: int, num_threads: int, num_tasks: int, arguments: tuple) -> None:

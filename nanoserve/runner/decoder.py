@@ -1,7 +1,11 @@
-"""One decoder for Llama, Mistral, Qwen2 and Qwen3. They differ only in what ModelConfig says."""
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3. They differ only in what ModelConfig says.
+
+Every value here is an ordinary tensor, on every back end. So any line of PyTorch can go between
+two of these lines: add a vector to `x`, clamp it, or print its norm.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +14,9 @@ from nanoserve.kernels.backend import Backend
 from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.forward_batch import ForwardBatch
-from nanoserve.runner.weights import Weights, Width
+from nanoserve.runner.weights import Weights
 
-KVCache = list[tuple[Any, Any]]  # each layer's keys and values, as the back end's type
+KVCache = list[tuple[Tensor, Tensor]]  # each layer's keys and values
 
 
 class Layer:
@@ -23,40 +27,44 @@ class Layer:
         attention = f"{layer}.self_attn"
         mlp = f"{layer}.mlp"
         hidden_size = model_config.hidden_size
-        heads = Width(model_config.num_heads, model_config.head_dim)
-        kv_heads = Width(model_config.num_kv_heads, model_config.head_dim)
-        inner = Width(model_config.intermediate_size)
+        head_dim = model_config.head_dim
+        query_size = model_config.num_heads * head_dim
+        kv_size = model_config.num_kv_heads * head_dim
+        inner = model_config.intermediate_size
 
         self.attention_norm = weights.vector(hidden_size, f"{layer}.input_layernorm")
         self.qkv = weights.column_parallel(
             {
-                f"{attention}.q_proj": heads,
-                f"{attention}.k_proj": kv_heads,
-                f"{attention}.v_proj": kv_heads,
+                f"{attention}.q_proj": query_size,
+                f"{attention}.k_proj": kv_size,
+                f"{attention}.v_proj": kv_size,
             },
             has_bias=model_config.qkv_bias,
+            unit=head_dim,
         )
         self.qk_norm = None
         if model_config.qk_norm:
             modules = f"{attention}.q_norm", f"{attention}.k_norm"
-            self.qk_norm = weights.vector(model_config.head_dim, *modules)
-        self.out = weights.row_parallel(f"{attention}.o_proj", heads, model_config.out_bias)
+            self.qk_norm = weights.vector(head_dim, *modules)
+        self.out = weights.row_parallel(
+            f"{attention}.o_proj", query_size, has_bias=model_config.out_bias, unit=head_dim
+        )
 
         self.mlp_norm = weights.vector(hidden_size, f"{layer}.post_attention_layernorm")
         self.gate_up = weights.column_parallel(
             {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}, has_bias=model_config.mlp_bias
         )
-        self.down = weights.row_parallel(f"{mlp}.down_proj", inner, model_config.mlp_bias)
+        self.down = weights.row_parallel(f"{mlp}.down_proj", inner, has_bias=model_config.mlp_bias)
 
 
 class StepInputs(NamedTuple):
-    """What every layer needs. It is made once a step, as the back end's own types."""
+    """What every layer needs. It is made once a step."""
 
-    cos: Any
-    sin: Any
-    slot_mapping: Any
-    lora_slots: Any
-    plan: Any
+    cos: Tensor  # [num_tokens, 1, head_dim]
+    sin: Tensor
+    slot_mapping: Tensor  # [num_tokens]
+    lora_slots: Tensor | None
+    plan: object  # the back end's own, for `paged_attention`
 
 
 class Decoder:
@@ -77,26 +85,24 @@ class Decoder:
         kernels = self.kernels
         eps = self.model_config.norm_eps
         step = self._prepare(batch, cache)
-        x = kernels.embed(batch.token_ids, self.embedding.matrix)  # [num_tokens, hidden_size]
+        x = self.embedding.look_up(batch.token_ids)  # [num_tokens, hidden_size]
         if batch.prompt_embeds is not None:
-            looked_up = kernels.to_tensor(x)
-            looked_up[batch.prompt_embeds.indices] = batch.prompt_embeds.values.to(looked_up.dtype)
-        residual = kernels.zeros_like(x)
+            x[batch.prompt_embeds.indices] = batch.prompt_embeds.values.to(x.dtype)
+        residual = torch.zeros_like(x)
         # Each half of a layer leaves its result in x, and the next norm adds it to the residual.
         for layer, (keys, values) in zip(self.layers, cache):
-            x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.array, eps)
+            x, residual = kernels.add_rms_norm(x, residual, layer.attention_norm.data, eps)
             x = self._attention(layer, x, keys, values, step)
-            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm.array, eps)
+            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm.data, eps)
             x = self._mlp(layer, x, step)
-        x, _ = kernels.add_rms_norm(x, residual, self.norm.array, eps)
-        return kernels.to_tensor(x)
+        x, _ = kernels.add_rms_norm(x, residual, self.norm.data, eps)
+        return x
 
     def _prepare(self, batch: ForwardBatch, cache: KVCache) -> StepInputs:
         """Work out RoPE's angles and attention's plan, once for all the layers."""
-        kernels = self.kernels
         angles = batch.positions[:, None, None] * self.frequencies  # [num_tokens, 1, head_dim]
         first_keys, _ = cache[0]
-        plan = kernels.plan_attention(
+        plan = self.kernels.plan_attention(
             query_starts=batch.query_starts,
             seq_lens=batch.seq_lens,
             block_table=batch.block_table,
@@ -106,19 +112,21 @@ class Decoder:
             keys=first_keys,
         )
         return StepInputs(
-            cos=kernels.from_tensor(angles.cos()),
-            sin=kernels.from_tensor(angles.sin()),
-            slot_mapping=kernels.from_tensor(batch.slot_mapping),
-            lora_slots=None if batch.lora_slots is None else kernels.from_tensor(batch.lora_slots),
+            cos=angles.cos(),
+            sin=angles.sin(),
+            slot_mapping=batch.slot_mapping,
+            lora_slots=batch.lora_slots,
             plan=plan,
         )
 
-    def _attention(self, layer: Layer, x: Any, keys: Any, values: Any, step: StepInputs) -> Any:
+    def _attention(
+        self, layer: Layer, x: Tensor, keys: Tensor, values: Tensor, step: StepInputs
+    ) -> Tensor:
         num_tokens = x.shape[0]
         head_dim = self.model_config.head_dim
         eps = self.model_config.norm_eps
         qkv = layer.qkv(x, step.lora_slots).reshape(num_tokens, -1, head_dim)
-        qk_norm = None if layer.qk_norm is None else layer.qk_norm.array.reshape(2, head_dim)
+        qk_norm = None if layer.qk_norm is None else layer.qk_norm.data.reshape(2, head_dim)
         # The whole batch's K and V are written before anyone attends. That is what lets a request
         # read prefix blocks that another one fills in this same step.
         query = self.kernels.rope_and_write_kv(
@@ -127,15 +135,14 @@ class Decoder:
         attended = self.kernels.paged_attention(query, keys, values, step.plan)  # shaped as query
         return layer.out(attended.reshape(num_tokens, -1), step.lora_slots)
 
-    def _mlp(self, layer: Layer, x: Any, step: StepInputs) -> Any:
+    def _mlp(self, layer: Layer, x: Tensor, step: StepInputs) -> Tensor:
         x = layer.gate_up(x, step.lora_slots)  # [num_tokens, 2 * intermediate_size]
         x = self.kernels.silu_and_mul(x)
         return layer.down(x, step.lora_slots)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """From [num_logits_rows, hidden_size] to [num_logits_rows, vocab_size], in fp32."""
-        logits = self.lm_head(self.kernels.from_tensor(hidden))
-        return self.kernels.to_tensor(logits).float()
+        return self.lm_head(hidden).float()
 
 
 def rope_frequencies(model_config: ModelConfig) -> Tensor:

@@ -48,7 +48,7 @@ class ModelRunner:
         """`hidden` is [num_logits_rows, hidden_size]."""
         if len(hidden) == 0:  # the step held only early chunks of prompts
             return sampler.Sampled(token_ids=[], logprobs={})
-        logits = self.decoder.compute_logits(hidden)
+        logits = self.decoder.compute_logits(hidden).contiguous()  # the sampler writes to it
         return sampler.sample(logits, batch, self.kernels, self.logprobs_mode)
 
     def allocate_cache(self, num_blocks: int) -> None:

@@ -6,26 +6,17 @@ all-reduce adds up the ranks' results. Norms and embeddings are whole on every r
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
 from nanoserve.loading.model_config import ModelConfig
-from nanoserve.runner.linear import Linear
-from nanoserve.runner.storage import Piece, Weight
+from nanoserve.runner.linear import Linear, Shape, Shard, Weight
 
-
-class Width(NamedTuple):
-    """A layer's inputs or outputs, in units that ranks cannot split, such as heads."""
-
-    num_units: int
-    unit_size: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.num_units * self.unit_size
+ALL = slice(None)
+SomeWeight = TypeVar("SomeWeight", bound=Weight)
 
 
 @dataclass
@@ -52,56 +43,70 @@ class Weights:
         self.tp_rank = tp_rank
         self.tp_size = tp_size
         self.all: list[Weight] = []
-        self.by_name: dict[str, Weight] = {}  # a fused weight is here under each piece's name
+        self.by_name: dict[str, Weight] = {}  # a fused weight is here under each of its names
         self.projections: list[Linear] = []  # those that LoRA can adapt
         self.update: Update | None = Update()  # None while all are loaded and none is new
 
     # The decoder declares its weights with these.
 
     def vector(self, size: int, *modules: str) -> Weight:
-        pieces = {f"{module}.weight": Piece((size,)) for module in modules}
-        return self._register(Weight(pieces, self.dtype, self.kernels))
+        shapes: dict[str, Shape] = {f"{module}.weight": (size,) for module in modules}
+        shards: dict[str, Shard] = dict.fromkeys(shapes, (ALL,))
+        return self.register(Weight(shapes, shards, self.dtype))
 
     def table(self, name: str) -> Linear:
         """An embedding, the output layer, or one table that is both."""
         shape = self.model_config.vocab_size, self.model_config.hidden_size
-        return self._register(Linear({name: Piece(shape)}, self.dtype, self.kernels))
+        return self.register(Linear({name: shape}, {name: (ALL, ALL)}, self.dtype, self.kernels))
 
-    def column_parallel(self, outputs: dict[str, Width], has_bias: bool) -> Linear:
+    def column_parallel(self, out_sizes: dict[str, int], has_bias: bool, unit: int = 1) -> Linear:
         """Projections of the hidden state, by module name, fused into one matrix product."""
-        pieces = {}
-        for module, width in outputs.items():
-            shape = width.size, self.model_config.hidden_size
-            pieces[module] = Piece(shape, outputs=self.shard(width))
-        return self._projection(pieces, has_bias, all_reduce=False)
+        shapes: dict[str, Shape] = {}
+        shards: dict[str, Shard] = {}
+        for module, size in out_sizes.items():
+            shapes[f"{module}.weight"] = size, self.model_config.hidden_size
+            shards[f"{module}.weight"] = self.share(size, unit), ALL
+        return self._projection(shapes, shards, has_bias, all_reduce=False)
 
-    def row_parallel(self, module: str, inputs: Width, has_bias: bool) -> Linear:
+    def row_parallel(self, module: str, in_size: int, has_bias: bool, unit: int = 1) -> Linear:
         """A projection back to the hidden state."""
-        piece = Piece((self.model_config.hidden_size, inputs.size), inputs=self.shard(inputs))
-        return self._projection({module: piece}, has_bias, all_reduce=self.tp_size > 1)
+        return self._projection(
+            shapes={f"{module}.weight": (self.model_config.hidden_size, in_size)},
+            shards={f"{module}.weight": (ALL, self.share(in_size, unit))},
+            has_bias=has_bias,
+            all_reduce=self.tp_size > 1,
+        )
 
-    def shard(self, width: Width) -> slice:
-        """This rank's share. With fewer units (KV heads) than ranks, neighbours copy one."""
-        first = width.num_units * self.tp_rank // self.tp_size
-        end = width.num_units * (self.tp_rank + 1) // self.tp_size
+    def share(self, size: int, unit: int = 1) -> slice:
+        """This rank's share, in whole units, such as heads. With too few, neighbours copy one."""
+        num_units = size // unit
+        first = num_units * self.tp_rank // self.tp_size
+        end = num_units * (self.tp_rank + 1) // self.tp_size
         end = max(end, first + 1)
-        return slice(first * width.unit_size, end * width.unit_size)
+        return slice(first * unit, end * unit)
 
-    def _projection(self, modules: dict[str, Piece], has_bias: bool, all_reduce: bool) -> Linear:
-        bias = None
-        if has_bias:
-            bias_pieces = {}
-            for module, piece in modules.items():
-                bias_pieces[f"{module}.bias"] = Piece(piece.shape[:1], outputs=piece.outputs)
-            bias = self._register(Weight(bias_pieces, self.dtype, self.kernels))
-        pieces = {f"{module}.weight": piece for module, piece in modules.items()}
-        linear = self._register(Linear(pieces, self.dtype, self.kernels, bias, all_reduce))
+    def _projection(
+        self, shapes: dict[str, Shape], shards: dict[str, Shard], has_bias: bool, all_reduce: bool
+    ) -> Linear:
+        bias = self._bias(shapes, shards) if has_bias else None
+        linear = Linear(shapes, shards, self.dtype, self.kernels, bias, all_reduce)
         self.projections.append(linear)
-        return linear
+        return self.register(linear)
 
-    def _register(self, weight: Any) -> Any:
+    def _bias(self, shapes: dict[str, Shape], shards: dict[str, Shard]) -> Weight:
+        """A bias has an entry for each row of its matrix, and is sharded as those rows are."""
+        bias_shapes = {}
+        bias_shards = {}
+        for name in shapes:
+            bias_name = name.removesuffix("weight") + "bias"
+            bias_shapes[bias_name] = shapes[name][:1]
+            bias_shards[bias_name] = shards[name][:1]
+        return self.register(Weight(bias_shapes, bias_shards, self.dtype))
+
+    def register(self, weight: SomeWeight) -> SomeWeight:
+        """From now on it is loaded, moved and dropped with the others."""
         self.all.append(weight)
-        for name in weight.pieces:
+        for name in weight.shapes:
             self.by_name[name] = weight
         return weight
 
@@ -133,15 +138,16 @@ class Weights:
     def missing(self) -> list[str]:
         return sorted(name for weight in self.all for name in weight.missing)
 
-    def shape(self, name: str) -> tuple[int, ...]:
-        return self.by_name[name].pieces[name].shape
+    def shape(self, name: str) -> Shape:
+        return self.by_name[name].shapes[name]
 
-    def projection_shapes(self) -> dict[str, tuple[int, ...]]:
+    def projection_shapes(self) -> dict[str, Shape]:
         """The weights that an adapter may change, by name, with their shapes before sharding."""
-        return {name: self.shape(name) for linear in self.projections for name in linear.pieces}
+        return {name: self.shape(name) for linear in self.projections for name in linear.shapes}
 
     @property
     def nbytes(self) -> int:
         """With the LoRA slots."""
         lora_stacks = [stack for linear in self.projections for stack in linear.lora or ()]
-        return sum(tensor.nbytes for tensor in [*self.all, *lora_stacks])
+        lora_bytes = sum(stack.nbytes for stack in lora_stacks)
+        return lora_bytes + sum(weight.nbytes for weight in self.all)

@@ -132,5 +132,5 @@ def begin_update(weights: Weights) -> None:
     keeps_table = weights.update is not None and weights.update.table_came_last
     weights.update = Update()
     for weight in weights.all:
-        if not (keeps_table and EMBEDDING in weight.pieces):
-            weight.missing = set(weight.pieces)
+        if not (keeps_table and EMBEDDING in weight.shapes):
+            weight.missing = set(weight.shapes)

@@ -107,7 +107,7 @@ def test_products(benchmark, toy):
     """The matrices of all 30 layers, so that they come from memory and not from the CPU's cache."""
     weights = [torch.randn(shape).bfloat16().float() for shape in LAYER * (1 if toy else 30)]
     arms = {
-        "numba": (lambda x, w: autotune.linear(x.numpy(), w), list(map(matmul.pack, weights))),
+        "numba": (autotune.linear, list(map(matmul.pack, weights))),
         "F.linear": (F.linear, weights),
     }
     if "fbgemm" in torch.backends.quantized.supported_engines:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanoserve.kernels.backend import LONGEST_DECODE
-from tests.kernels.backends import on_tensors
+from tests.kernels.backends import named_backend
 from tests.tiny import DEVICE, LLAMA3_8B
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +31,7 @@ def kernels(arm, toy):
             pytest.skip("needs a GPU, or --toy")
     if arm == "numba" and ON_GPU:
         pytest.skip("is for a CPU")
-    return on_tensors(arm if arm in ("triton", "numba") else "torch")
+    return named_backend(arm if arm in ("triton", "numba") else "torch")
 
 
 @pytest.fixture

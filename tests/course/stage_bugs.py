@@ -34,7 +34,7 @@ BUGS = {
             "x, _ = kernels.add_rms_norm(x, residual, layer.mlp_norm",
             "test_forward",
         ),
-        Edit(DECODER, "kernels.zeros_like(x)", "torch.zeros(x.shape)", "test_another_back_end"),
+        Edit(DECODER, "torch.zeros_like(x)", "torch.zeros(x.shape)", "test_logits_are_fp32"),
     ],
     2: [
         Edit(

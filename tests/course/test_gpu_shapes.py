@@ -123,8 +123,10 @@ def test_in_a_graph_no_program_walks_over_an_eighth_of_a_long_context(engine, mo
     # Every KV head walks alike, so the interpreter is spared all but one, and a narrow one.
     group = num_heads // tiny.GPU_MODELS[model]["num_key_value_heads"]
     keys, values = torch.ones(2, 1, 16, 1, 16).half()
-    plan, launches = plans[64], record_loads(monkeypatch)
-    out = attention.paged_attention(torch.ones(64, group, 16).half(), keys, values, plan)
+    query = torch.ones(64, group, 16).half()
+    plan = plans[64]._replace(shapes=(query.shape, keys.shape, values.shape))
+    launches = record_loads(monkeypatch)
+    out = attention.paged_attention(query, keys, values, plan)
     torch.testing.assert_close(out, torch.ones_like(out))
     assert launches[0].longest_walk(keys) * plan.tile_columns <= 32_000 / 8
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from nanoserve import SamplingParams
-from nanoserve.kernels import attention_plan, backend, sampling
+from nanoserve.kernels import attention_plan, interpreter, sampling
 from nanoserve.loading import machine
 from nanoserve.runner import decoder, linear
 from nanoserve.worker import reload, warmup
@@ -39,7 +39,7 @@ EVERY_HEAD_SIZE = ["Qwen3-0.6B", *(f"heads of {size}" for size in OTHER_HEADS)]
 def pretend(capability, dtype):
     """No kernel runs, so values mean nothing: skip the weights and the matrix products too."""
     resolve, sample = machine.resolve, sampling.sample
-    backend._start_interpreter = lambda: None
+    interpreter.start = lambda: None
     attention_plan.describe_chip = lambda device: (capability // 10, PROCESSORS)
     machine.resolve = lambda *args: replace(resolve(*args), dtype=dtype)
     warmup.FULL_SIZE_ON_CPU = True

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import triton
 
-from nanoserve.kernels import backend
+from nanoserve.kernels import interpreter
 from tests.kernels.triton_internals import StandInDriver, describe, explain_compilation
 
 LADDER = Path(__file__).parents[2] / "docs/examples/ladder"
@@ -25,7 +25,7 @@ def main(paths):
     """Run each file as a program. No kernel runs, so the results mean nothing and go unchecked."""
     driver = StandInDriver(capability=90)
     torch.cuda.is_available = lambda: False
-    backend._start_interpreter = lambda: None
+    interpreter.start = lambda: None
     sys.path.insert(0, str(LADDER))
     harness = importlib.import_module("harness")
     harness.run = lambda main: main()

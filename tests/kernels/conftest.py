@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.backends import on_tensors
+from tests.kernels.backends import named_backend
 from tests.tiny import DEVICE, needs_triton
 
 on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="this machine's kernel tests use its GPU")
@@ -15,7 +15,7 @@ BACKENDS = [
 @pytest.fixture(params=BACKENDS)
 def kernels(request, monkeypatch):
     """Each back end in turn. Interpreted kernels have their loads and stores checked."""
-    backend = on_tensors(request.param)
+    backend = named_backend(request.param)
     if request.param == "triton" and DEVICE == "cpu":
         from tests.kernels.triton_internals import check_interpreter
 

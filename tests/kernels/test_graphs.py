@@ -248,9 +248,7 @@ def test_prefill_and_decode_run_on_the_meta_device(folder, monkeypatch):
 
 
 def test_the_gate_catches_a_tensor_on_the_wrong_device(folder, monkeypatch):
-    plant(
-        monkeypatch,
-        lambda batch: replace(batch, slot_mapping=torch.zeros(len(batch.token_ids)).long()),
-    )
+    on_the_cpu = torch.zeros(2, 3, dtype=torch.int32)
+    plant(monkeypatch, lambda batch: replace(batch, block_table=on_the_cpu))
     with pytest.raises(AssertionError, match="wrong device"):
         forward_on_meta(folder, monkeypatch)

@@ -12,10 +12,18 @@ import pytest
 import torch
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.cpu import autotune, compiler, matmul, numba_backend, simd, threads
+from nanoserve.kernels.cpu import (
+    attention,
+    autotune,
+    compiler,
+    matmul,
+    numba_backend,
+    simd,
+    threads,
+)
 from nanoserve.kernels.cpu.exp import exp
 from tests import tiny
-from tests.kernels.backends import on_tensors
+from tests.kernels.backends import named_backend
 from tests.kernels.test_attention import MIXED, paged_case
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="these run on a machine without a GPU")
@@ -45,7 +53,7 @@ def test_weights_are_halved_only_while_fp16_holds_them():
     for weight in exact + 1e-5, exact.index_fill(0, torch.tensor(3), 1e5), exact / 0 * 0:
         packed = matmul.pack(weight.clone())
         assert packed.nbytes == weight.nbytes
-        y = torch.from_numpy(numba_backend.linear(x.numpy(), packed))
+        y = numba_backend.linear(x, packed)
         torch.testing.assert_close(y, x @ weight.T, atol=1e-5, rtol=1e-4, equal_nan=True)
 
 
@@ -55,7 +63,7 @@ def test_small_weights_keep_their_digits(scaled, scale):
     """A fused matrix may hold one projection that is tiny, with a huge one after it."""
     weight = torch.randn(64, 40, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     weight[scaled] *= scale
-    held = torch.from_numpy(matmul.embed(torch.arange(64), matmul.pack(weight.clone())))
+    held = matmul.embed(torch.arange(64), matmul.pack(weight.clone()))
     assert ((held - weight).abs().amax(dim=1) <= 2**-16 * weight.abs().amax(dim=1)).all()
 
 
@@ -63,11 +71,11 @@ def test_small_weights_keep_their_digits(scaled, scale):
 @pytest.mark.parametrize("out_features", [1, 90, 1000])
 def test_no_walk_and_no_tile_changes_a_bit(stored, out_features):
     packed = matmul.pack(torch.randn(out_features, 130).to(stored).float())
-    x = torch.randn(77, 130).numpy()
+    x = torch.randn(77, 130)
     together = numba_backend.linear(x, packed)
     for walk in autotune.CANDIDATES:
         for count in range(1, 10):
-            assert np.array_equal(matmul.multiply(x[:count], packed, walk), together[:count])
+            assert matmul.multiply(x[:count], packed, walk).equal(together[:count])
 
 
 @pytest.mark.slow
@@ -122,14 +130,14 @@ def test_exp_over_its_whole_range():
 def test_extreme_values_stay_what_they_are():
     gate = torch.tensor([-1e30, -200, -87.5, -20, 0, 20, 200, 1e30, torch.inf, torch.nan])
     gate_up = torch.cat([gate, torch.ones_like(gate)])[None]
-    actual = on_tensors("numba").silu_and_mul(gate_up)
+    actual = named_backend("numba").silu_and_mul(gate_up)
     torch.testing.assert_close(actual, reference.silu_and_mul(gate_up), equal_nan=True)
 
 
 def test_a_nan_key_is_not_hidden():
-    kernels = on_tensors("numba")
+    kernels = named_backend("numba")
     (query, keys, values, plan), _ = paged_case(kernels, [(1, 70)], torch.float32)
-    keys[plan.block_table[0, 2], 5, :, 3] = torch.nan
+    keys[plan.tables[-1][0, 2], 5, :, 3] = torch.nan
     assert kernels.paged_attention(query, keys, values, plan).isnan().all()
 
 
@@ -141,12 +149,36 @@ def test_an_argument_that_a_lab_adds_goes_to_the_reference(monkeypatch):
 
     plan_attention = reference.plan_attention
     monkeypatch.setattr(reference, "plan_attention", lambda *args: plan_attention(*args[:7]))
-    kernels = on_tensors("numba")
+    kernels = named_backend("numba")
     with_window = SimpleNamespace(**vars(kernels))
     with_window.plan_attention = lambda *args: kernels.plan_attention(*args, 24)
     arguments, expected = paged_case(with_window, MIXED, torch.float32)
-    assert isinstance(arguments[-1][0], reference.Sequence)
+    monkeypatch.setattr(attention, "_attention", None)
     torch.testing.assert_close(kernels.paged_attention(*arguments), expected.float())
+
+
+@pytest.mark.parametrize("block_size", [1, 5, 16])
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_an_unchanged_decoder_never_needs_the_reference(
+    tmp_path, monkeypatch, block_size, kv_heads
+):
+    """The values would be right, so only the speed would show it."""
+    for name in "paged_attention", "add_rms_norm", "silu_and_mul", "linear", "embed":
+        monkeypatch.setattr(reference, name, None)
+    tiny.save_config(tmp_path, num_key_value_heads=kv_heads)
+    llm = tiny.engine(tmp_path, load_format="dummy", block_size=block_size)
+    assert len(tiny.tokens(llm, [tiny.prompt(20), [5]], tiny.greedy(2))) == 2
+
+
+def test_an_index_outside_its_table_is_refused():
+    table = matmul.pack(torch.ones(3, 4))
+    for index in -1, 3:  # the second lies in the padding of a panel
+        with pytest.raises(IndexError, match="3 rows"):
+            numba_backend.embed(torch.tensor([0, index]), table)
+    keys, values = numba_backend.new_cache((4, 2, 1, 8), torch.ones(0))
+    qkv, cos, slots = torch.ones(6, 3, 8), torch.ones(6, 1, 8), torch.arange(6)
+    with pytest.raises(IndexError, match="Slot 2"):
+        numba_backend.rope_and_write_kv(qkv, cos, cos, slots, keys[:1], values[:1], None, 0.0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -182,7 +214,7 @@ def test_a_full_disk_only_costs_the_cache(monkeypatch):
 
 def test_a_step_cannot_compile():
     with pytest.raises(TypeError, match="No matching definition"):
-        numba_backend.silu_and_mul(np.zeros((1, 4), np.float64))
+        compiler.kernel("(f4[::1],)")(lambda x: x[0])(np.zeros(1, np.float64))
 
 
 def test_every_kernel_is_ready_before_a_step_needs_it(folder, adapters, tmp_path):
@@ -199,7 +231,7 @@ def test_every_kernel_is_ready_before_a_step_needs_it(folder, adapters, tmp_path
 
 @pytest.mark.parametrize("num_tasks", [0, 1, 2, 3, 63, 64, 65, 1000, 100_003])
 def test_each_task_is_done_exactly_once(num_tasks):
-    counts = np.zeros(num_tasks + 1, np.int64)
+    counts = torch.zeros(num_tasks + 1, dtype=torch.int64)
     count_tasks(num_tasks, counts, 1)
     assert counts.tolist() == [1] * num_tasks + [0]
 
@@ -257,9 +289,8 @@ print(os.wait()[1], run(llm) == expected)
 
 @pytest.mark.skipif(not numba.config.BOUNDSCHECK, reason="the next test runs this one")
 def test_bounds_are_checked():
-    packed = matmul.pack(torch.ones(4, 8))
     with pytest.raises(IndexError):
-        numba_backend.linear(np.ones((1, 9), np.float32), packed)
+        count_tasks(3, torch.zeros(2, dtype=torch.int64), 1)
 
 
 @pytest.mark.slow

@@ -201,43 +201,23 @@ def test_logits_are_fp32(folder):
     expect_tensor("the logits", call(runner.decoder.compute_logits, hidden), torch.float32)
 
 
-def numpy_backend():
-    """The reference, but on NumPy arrays, as the numba back end is."""
+def test_the_back_end_is_used(folder, monkeypatch):
+    """Call the kernels through self.kernels, so that your decoder runs on every back end."""
+    called = set()
 
-    def on_arrays(kernel, tensors_at):
-        def run(*args, **named):
-            for index, arg in enumerate(args):
-                is_right = not torch.is_tensor(arg) or index in tensors_at
-                what = f"argument {index + 1} of kernels.{kernel.__name__}"
-                require(is_right, what, "the back end's own type", "a Tensor")
-            args = [as_tensor(arg) for arg in args]
-            result = kernel(*args, **{name: as_tensor(arg) for name, arg in named.items()})
-            if isinstance(result, tuple):
-                return tuple(part.numpy() for part in result)
-            return result.numpy() if torch.is_tensor(result) else result
+    def noted(name):
+        def kernel(*args, **named):
+            called.add(name)
+            return getattr(reference, name)(*args, **named)
 
-        return run
+        return kernel
 
-    def as_tensor(arg):
-        return torch.from_numpy(arg) if hasattr(arg, "__array_interface__") else arg
-
-    takes_tensors = {"embed": [0, 1], "linear": [1], "new_cache": [1], "plan_attention": range(3)}
-    names = ["zeros_like", "add_rms_norm", "silu_and_mul", "rope_and_write_kv", "paged_attention"]
-    kernels = {
-        name: on_arrays(getattr(reference, name), takes_tensors.get(name, ()))
-        for name in [*names, *takes_tensors]
-    }
-    return SimpleNamespace(
-        from_tensor=torch.Tensor.numpy, to_tensor=torch.from_numpy, pack=reference.pack, **kernels
-    )
-
-
-def test_another_back_end(folder, monkeypatch):
-    """This back end's arrays are NumPy's. Only self.kernels may compute with them."""
-    monkeypatch.setattr(model_runner, "load_backend", lambda *_: numpy_backend())
+    names = "embed", "add_rms_norm", "rope_and_write_kv", "paged_attention", "silu_and_mul"
+    backend = SimpleNamespace(**vars(reference) | {name: noted(name) for name in names})
+    monkeypatch.setattr(model_runner, "load_backend", lambda *_: backend)
     check_forward(folder)
-    decoder = loaded_worker(folder).runner.decoder
-    expect_tensor("the logits", call(decoder.compute_logits, random_tensor(1, 64)))
+    missed = [name for name in names if name not in called]
+    require(not missed, "the kernels of self.kernels that were never called", "none", missed)
 
 
 def test_lora_slots_reach_every_linear(folder, monkeypatch):
@@ -249,7 +229,7 @@ def test_lora_slots_reach_every_linear(folder, monkeypatch):
     monkeypatch.setattr(reference, "add_lora", lambda y, x, a, b, slots: adapted.append(id(a)))
     batch = replace(batch_of([PROMPT]), lora_slots=torch.zeros(len(PROMPT), dtype=torch.int32))
     forward(worker.runner, batch)
-    missed = [min(linear.pieces) for linear in projections if id(linear.lora[0]) not in adapted]
+    missed = [min(linear.shapes) for linear in projections if id(linear.lora[0]) not in adapted]
     require(not missed, "the Linears that got no lora_slots", "none", missed)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nanoserve import SamplingParams
-from nanoserve.runner.storage import Weight
+from nanoserve.runner.linear import Weight
 from nanoserve.worker import warmup
 from tests import tiny
 
@@ -65,7 +65,7 @@ def test_level_2_holds_no_tensor_of_any_size(pair, backend):
     tensors += [weight.data for weight in runner.weights.all if not weight.data.is_meta]
     if backend == "numba":
         tensors += [linear.packed.panels for linear in runner.weights.projections]
-    storages = [weakref.ref(tiny.storage(tensor)) for tensor in tensors]
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     del tensors
     llm.sleep(level=2)
     assert not any(storage() is not None for storage in storages)

@@ -1,0 +1,40 @@
+"""Makes a tensor fit for a kernel, which gets only its address and trusts what lies there.
+
+A line of PyTorch in the decoder may leave a tensor strided, transposed or expanded, or in another
+shape. PyTorch's own functions take all of those, so the Triton and Numba kernels must too.
+"""
+
+import torch
+from torch import Tensor
+
+
+def check_type(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    if tensor.dtype is not dtype or tensor.device != device:
+        raise TypeError(
+            f"A kernel needs {dtype} on {device}, and was given {tensor.dtype} on {tensor.device}. "
+            f"Convert it with .to('{device}', {dtype})."
+        )
+
+
+def dense(
+    tensor: Tensor, dtype: torch.dtype, device: torch.device, shape: tuple[int, ...] | None = None
+) -> Tensor:
+    """The same values, broadcast to `shape`, with no gaps in memory. Usually the tensor itself."""
+    check_type(tensor, dtype, device)
+    if shape is not None and tensor.shape != shape:
+        tensor = tensor.expand(shape)  # raises if it does not fit
+    return tensor.contiguous()
+
+
+def group_size(qkv: Tensor, keys: Tensor, values: Tensor) -> int:
+    """The query heads for each KV head. Raises if `qkv` cannot be written into this cache."""
+    _, num_all_heads, head_dim = qkv.shape
+    cache_shape = keys.shape
+    _, _, num_kv_heads, cached_dim = cache_shape
+    group, left_over = divmod(num_all_heads - 2 * num_kv_heads, num_kv_heads)
+    if group < 1 or left_over or head_dim != cached_dim or values.shape != cache_shape:
+        raise ValueError(
+            f"qkv of shape {list(qkv.shape)} does not fit keys of {list(keys.shape)} and values "
+            f"of {list(values.shape)}. kernels/backend.py lists the shapes."
+        )
+    return group
