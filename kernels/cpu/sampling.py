@@ -1,6 +1,7 @@
 """Sampling without a sort, by the method that kernels/sampling.py explains."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,8 +22,8 @@ def sample(
     top_k: Tensor,
     top_p: Tensor,
     noise_keys: Tensor,
-    *more: object,
-    **named: object,
+    *more: Any,
+    **named: Any,
 ) -> Tensor:
     """A step that uses a further argument, such as a lab adds, is left to the reference."""
     if any(argument is not None for argument in (*more, *named.values())):
