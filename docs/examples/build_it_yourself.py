@@ -17,7 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stagekit import ROOT, Refusal, copying, progress
+from stagekit import ROOT, Refusal, copying, origin, progress
 from stagekit.catalogue import LADDER, STAGES, Stage, in_words, numbered
 
 COMMAND = "python docs/examples/build_it_yourself.py"
@@ -90,7 +90,11 @@ def mark(folder: Path, results: Path | None) -> int:
     """Test a student's code with our tests and our engine, in a scratch copy of our own."""
     if not progress.is_a_copy(folder):
         raise Refusal(f"{folder} is not a student's copy: it has no {progress.RECORD}.")
-    stages = progress.blanked_stages(folder)
+    record = progress.read_record(folder)
+    origin.check_version(folder, record, ROOT)
+    if line := origin.news(record, ROOT):
+        print(f"[{line}]", file=sys.stderr)
+    stages = numbered(record.stages)
     with tempfile.TemporaryDirectory() as scratch:
         project = Path(scratch, "copy")
         copying.make_copy(project, stages)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,8 +15,17 @@ import tests.stages  # noqa: F401 (it makes stagekit importable)
 
 # isort: split
 from stagekit import Refusal, copying, source
-from stagekit.catalogue import BLOCK_POOL, STAGES, files_of, in_words, numbered, stages_in
+from stagekit.catalogue import (
+    BLOCK_POOL,
+    SCHEDULER,
+    STAGES,
+    files_of,
+    in_words,
+    numbered,
+    stages_in,
+)
 
+import nanoserve
 from tests import tiny
 from tests.course.stage_bugs import BUGS, OTHER_WAYS, Edit
 
@@ -294,14 +304,53 @@ def test_the_command_borrows_what_is_not_begun(tmp_path):
     assert str(expected) in done.stdout
 
 
-def test_an_original_that_has_moved_or_changed(tmp_path):
+def test_an_original_that_has_moved(tmp_path):
     copy = student(tmp_path, numbered([3]))
-    program = "import nanoserve.scheduler.block_pool"
-    record = json.loads(read(copy / "stages.json"))
-    tiny.edit_json(copy / "stages.json", fingerprints=record["fingerprints"] | {BLOCK_POOL: "old"})
-    assert "has changed since this copy was made" in python(copy, "-c", program).stderr
     for wrong in tmp_path / "gone", copy:
         tiny.edit_json(copy / "stages.json", original=os.fspath(wrong))
-        done = python(copy, "-c", program, check=False)
+        done = python(copy, "-c", "import nanoserve.scheduler.block_pool", check=False)
         assert done.returncode == 1 and "stages.json" in done.stderr
         assert "Traceback" not in done.stderr
+
+
+def test_an_original_that_has_changed_is_told_of_in_one_line(tmp_path):
+    copy = student(tmp_path, numbered([3]))
+    assert json.loads(read(copy / "stages.json"))["version"] == nanoserve.__version__
+    original = tmp_path / "original"
+    for name in "nanoserve", "kernels":
+        shutil.copytree(tiny.ROOT / name, original / name, symlinks=True)
+    tiny.edit_json(copy / "stages.json", original=os.fspath(original))
+    program = "import nanoserve.scheduler.scheduler"
+    assert "has changed" not in python(copy, "-c", program).stderr
+
+    for file in BLOCK_POOL, SCHEDULER, "nanoserve/runner/linear.py":
+        (original / file).write_text(read(original / file) + "# Changed.\n", encoding="utf-8")
+    said = python(copy, "-c", program).stderr
+    (line,) = [line for line in said.splitlines() if "has changed" in line]
+    assert f"nanoserve {nanoserve.__version__}" in line and "linear.py and 2 more" in line
+    assert line in python(copy, "-m", "pytest", numbered([3])[0].tests).stdout
+
+
+def test_a_teacher_is_told_what_a_copy_of_the_first_release_needs(tmp_path):
+    shutil.copy(tiny.ROOT / "tests/formats/stages_v1.json", tmp_path / "stages.json")
+    results = tmp_path / "results.json"
+    done = python(tiny.ROOT, COMMAND, tmp_path, "--status", "--lab-results", results, check=False)
+    assert done.returncode == 2 and not results.exists()
+    (line,) = done.stderr.splitlines()
+    assert "borrow from a clone at 334036a" in line and "docs/changelog.md" in line
+
+
+def test_the_changelogs_step_keeps_a_copy_of_the_first_release_working(tmp_path):
+    clone, copy = tmp_path / "nanoserve-0.1.0", tmp_path / "copy"
+    for command in ["clone", tiny.ROOT, clone], ["-C", clone, "checkout", "334036a"]:
+        if subprocess.run(["git", *command], capture_output=True).returncode != 0:
+            pytest.skip("needs the project's git history")
+    python(clone, COMMAND, copy, "--stage", 1, 3)
+    shutil.copy(clone / BLOCK_POOL, copy / BLOCK_POOL)  # the student has written stage 3
+    options = ["--model", tiny.save_tokenizer(tiny.save_config(tmp_path)), "--device", "cpu"]
+    options += ["--load-format", "dummy", "--backend", "torch", "--max-tokens", 1, "hello"]
+    for original in tiny.ROOT, clone:
+        tiny.edit_json(copy / "stages.json", original=os.fspath(original))
+        done = python(copy, "-m", "nanoserve.generate", *options, check=False)
+        assert (done.returncode == 0) == (original == clone), done.stderr
+        assert ("has changed" in done.stderr) == (original == tiny.ROOT)

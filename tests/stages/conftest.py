@@ -165,7 +165,13 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line(f"{stage.number:2}. {stage.title:32}{verdict(stage, result)}")
     if not progress.is_a_copy():
         terminalreporter.line("This is the finished engine. docs/stages.md says how to get a copy.")
-    elif len(results) == 1 and all(result["passed"] for result in results.values()):
+    elif news := borrowing.news():
+        terminalreporter.line(f"[{news}]")
+    if (
+        progress.is_a_copy()
+        and len(results) == 1
+        and all(result["passed"] for result in results.values())
+    ):
         (stage,) = results
         terminalreporter.line(
             f"Now: python docs/examples/build_it_yourself.py --demo {stage.number}"

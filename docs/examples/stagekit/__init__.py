@@ -4,6 +4,7 @@ catalogue.py   the stages, and the functions that each asks for
 source.py      finds those functions in a file, and blanks them
 copying.py     writes a student's copy
 progress.py    what a copy records, and how far each stage has got
+origin.py      what a copy was made from, and whether that has changed
 borrowing.py   runs the engine's own code in place of a stage that is not written
 demos/         the demonstration that ends each stage
 """

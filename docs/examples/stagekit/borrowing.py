@@ -18,7 +18,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from stagekit import ROOT, Refusal, progress, source
+from stagekit import ROOT, Refusal, origin, progress, source
 from stagekit.catalogue import LADDER, REFERENCE, STAGES, Stage, files_of, in_words, stages_in
 
 NUMBA_BACKEND = "nanoserve.kernels.cpu.numba_backend"
@@ -49,6 +49,8 @@ def start() -> None:
     others = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     if str(ROOT) not in others[:1]:  # so that the processes which we start import the copy too
         os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *others])
+    if line := news():
+        _say(line)
     try:
         if "harness" in sys.modules:  # the ladder's, which compares a kernel with our reference
             borrow(STAGES)
@@ -56,6 +58,16 @@ def start() -> None:
             _borrow_what_is_not_begun()
     except Refusal as refusal:
         sys.exit(str(refusal))
+
+
+def news() -> str | None:
+    """One line, if the original has changed. One that is missing is told of when it is needed."""
+    if not progress.is_a_copy():
+        return None
+    try:
+        return origin.news(progress.read_record(), _original())
+    except Refusal:
+        return None
 
 
 def _borrow_what_is_not_begun() -> None:
@@ -144,11 +156,6 @@ def _fetch(stage: Stage, file: str) -> list[Loan]:
     """Compile the engine's functions for the student's module, and give it their helpers."""
     module = _imported[file]
     path = _original() / file
-    if progress.fingerprint(path) != progress.read_record().fingerprints[file]:
-        _say(
-            f"{path} has changed since this copy was made, so the stage {stage.number} that is "
-            'borrowed from it may not fit. See "What is borrowed" in docs/stages.md.'
-        )
     tree = ast.parse(path.read_bytes())
     asked, helpers = source.solution(source.functions_of(tree), stage, file)
     _rename(tree, {node.name for node in helpers.values()})

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from stagekit import ROOT, Refusal, progress, source
+from stagekit import ROOT, Refusal, origin, progress, source
 from stagekit.catalogue import Stage, files_of
 
 FOLDERS = "nanoserve", "kernels", "docs", "tests"
@@ -94,7 +94,14 @@ def _write(copy: Path, stages: list[Stage]) -> None:
         own_stages = [stage for stage in stages if file in stage.functions]
         text = (ROOT / file).read_text(encoding="utf-8")
         (copy / file).write_text(source.blank(text, file, own_stages), encoding="utf-8")
-    progress.write_record(copy, stages)
+    record = progress.Record(
+        original=str(ROOT),
+        stages=[stage.number for stage in stages],
+        fingerprints=origin.fingerprints(ROOT),
+        version=origin.version(ROOT),
+        commit=origin.commit(ROOT),
+    )
+    progress.write_record(copy, record)
 
     with open(copy / "nanoserve/__init__.py", "a", encoding="utf-8") as init:
         init.write(BORROWING)

@@ -4,13 +4,12 @@ Progress is read from the student's files each time, so there is nothing to keep
 """
 
 import ast
-import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from stagekit import ROOT, Refusal, source
-from stagekit.catalogue import Stage, files_of, full_name, numbered
+from stagekit.catalogue import Stage, full_name, numbered
 
 RECORD = "stages.json"  # a copy has this file, and the original has none
 
@@ -20,18 +19,16 @@ class Record:
     original: str  # the folder that the copy was made from, and borrows from
     stages: list[int]  # those that were blanked. The rest were given.
     fingerprints: dict[str, str]  # of the original's files, to tell when it has changed
+    # What it was made from. Only the first release's copies do not say.
+    version: str = "0.1.0"
+    commit: str | None = "334036a"
 
 
 def is_a_copy(folder: Path = ROOT) -> bool:
     return (folder / RECORD).is_file()
 
 
-def write_record(folder: Path, stages: list[Stage]) -> None:
-    record = Record(
-        original=str(ROOT),
-        stages=[stage.number for stage in stages],
-        fingerprints={file: fingerprint(ROOT / file) for file in files_of(stages)},
-    )
+def write_record(folder: Path, record: Record) -> None:
     (folder / RECORD).write_text(json.dumps(asdict(record), indent=2) + "\n", encoding="utf-8")
 
 
@@ -42,10 +39,6 @@ def read_record(folder: Path = ROOT) -> Record:
         raise Refusal(
             f"{folder / RECORD} is damaged ({error}). Mend it, or take that file from a new copy."
         ) from None
-
-
-def fingerprint(path: Path) -> str:
-    return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest()[:16]
 
 
 def blanked_stages(folder: Path = ROOT) -> list[Stage]:
