@@ -24,17 +24,3 @@ def dense(
     if shape is not None and tensor.shape != shape:
         tensor = tensor.expand(shape)  # raises if it does not fit
     return tensor.contiguous()
-
-
-def group_size(qkv: Tensor, keys: Tensor, values: Tensor) -> int:
-    """The query heads for each KV head. Raises if `qkv` cannot be written into this cache."""
-    _, num_all_heads, head_dim = qkv.shape
-    cache_shape = keys.shape
-    _, _, num_kv_heads, cached_dim = cache_shape
-    group, left_over = divmod(num_all_heads - 2 * num_kv_heads, num_kv_heads)
-    if group < 1 or left_over or head_dim != cached_dim or values.shape != cache_shape:
-        raise ValueError(
-            f"qkv of shape {list(qkv.shape)} does not fit keys of {list(keys.shape)} and values "
-            f"of {list(values.shape)}. kernels/backend.py lists the shapes."
-        )
-    return group

@@ -22,7 +22,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.kernels.arguments import dense, group_size
+from nanoserve.kernels.arguments import dense
 from nanoserve.kernels.sizes import next_power_of_2
 
 
@@ -37,9 +37,11 @@ def rope_and_write_kv(
     eps: float,
 ) -> Tensor:
     dtype, device = keys.dtype, keys.device
-    group = group_size(qkv, keys, values)
     _, _, num_kv_heads, head_dim = keys.shape
-    num_tokens = qkv.shape[0]
+    num_tokens, num_all_heads, _ = qkv.shape
+    group, left_over = divmod(num_all_heads - 2 * num_kv_heads, num_kv_heads)
+    if group < 1 or left_over or qkv.shape[2] != head_dim or values.shape != keys.shape:
+        raise ValueError(f"qkv {qkv.shape} does not fit keys {keys.shape}, values {values.shape}.")
     qkv = dense(qkv, dtype, device)
     cos = dense(cos, torch.float32, device, shape=(num_tokens, 1, head_dim))
     sin = dense(sin, torch.float32, device, shape=(num_tokens, 1, head_dim))

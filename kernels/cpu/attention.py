@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.arguments import check_type, dense
 from nanoserve.kernels.cpu import simd
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.simd import L2, LANES
-from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
+from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
 
@@ -43,15 +42,17 @@ def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
     return keys.movedim(-1, -3), values.movedim(-2, -3)
 
 
-def _is_from_new_cache(keys: Tensor, values: Tensor) -> bool:
+@helper
+def _is_from_new_cache(keys: Array, values: Array) -> bool:
     """The loops need its layout. A copy, such as `keys.clamp(-1, 1)`, does not have that."""
     _, block_size, _, head_dim = keys.shape
-    are_neighbours = values.data_ptr() - keys.data_ptr() == block_size * head_dim * FP32.itemsize
-    return are_neighbours and keys.stride(1) == values.stride(3) == 1
+    are_neighbours = values.ctypes.data == keys.ctypes.data + block_size * head_dim * keys.itemsize
+    are_packed = keys.strides[1] == values.strides[3] == keys.itemsize
+    return are_neighbours and are_packed and values.shape == keys.shape
 
 
 class Plan(NamedTuple):
-    shapes: tuple | None  # of the query, keys and values that it is for; None suits no kernel
+    shapes: tuple | None  # of the query and the keys that it is for; None suits no kernel
     num_tiles: int
     # For each sequence: the tiles up to its last, and `plan_attention`'s first three arguments.
     tables: list[Tensor]
@@ -78,25 +79,26 @@ def plan_attention(
     group = query_shape[1] // num_kv_heads
     starts = query_starts.numpy()
     tile_ends = (num_kv_heads * cdiv((starts[1:] - starts[:-1]) * group, ROWS)).cumsum()
-    tables = [dense(table, torch.int32, CPU) for table in (query_starts, seq_lens, block_table)]
     return Plan(
-        shapes=(query_shape, keys.shape, keys.shape),
+        shapes=(query_shape, keys.shape),
         num_tiles=tile_ends.item(-1),
-        tables=[torch.from_numpy(tile_ends), *tables],
+        tables=[torch.from_numpy(tile_ends), query_starts, seq_lens, block_table],
         for_reference=for_reference,
     )
 
 
 def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
-    query = dense(query, FP32, CPU)
-    check_type(keys, FP32, CPU)
-    check_type(values, FP32, CPU)
-    is_planned = (query.shape, keys.shape, values.shape) == plan.shapes
-    if not is_planned or not _is_from_new_cache(keys, values):
-        return reference.paged_attention(query, keys, values, plan.for_reference())
-    out = torch.empty_like(query)
-    _attention(plan.num_tiles, query, keys, values, *plan.tables, out)
-    return out
+    shape = query.shape
+    if (shape, keys.shape) == plan.shapes:
+        query = query.contiguous()  # a copy is much quicker than the reference
+        out = empty(*shape)
+        try:
+            _attention(plan.num_tiles, query, keys, values, *plan.tables, out)
+            return out
+        except Unfit:
+            pass
+    check_types(query, keys, values)
+    return reference.paged_attention(query, keys, values, plan.for_reference())
 
 
 class Tile(NamedTuple):
@@ -186,6 +188,8 @@ def _attention(
     out: Array,
 ) -> None:
     """Each task is one tile."""
+    if not _is_from_new_cache(keys, values):
+        raise Unfit
     _, block_size, num_kv_heads, head_dim = keys.shape
     group = query.shape[1] // num_kv_heads
     scale = np.float32(1 / np.sqrt(head_dim))

@@ -1,30 +1,27 @@
 """The small kernels: the norm, the activation, and RoPE with the write into the KV cache."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.arguments import check_type, dense, group_size
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.exp import exp
-from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
+from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
 
 FEW_TOKENS = 4
-NO_NORM = torch.empty(0, 0, dtype=FP32, device=CPU)
+NO_NORM = empty(0, 0)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    x = dense(x, FP32, CPU)
-    residual = dense(residual, FP32, CPU)
-    weight = dense(weight, FP32, CPU)
     shape = x.shape
-    if len(shape) != 2 or residual.shape != shape or weight.shape != (shape[1],):
-        return reference.add_rms_norm(x, residual, weight, eps)  # it broadcasts, or says why not
-    out = torch.empty_like(x)
-    total = torch.empty_like(x)
-    _add_rms_norm(shape[0], x, residual, weight, out, total, eps)
+    out = empty(*shape)
+    total = empty(*shape)
+    try:
+        _add_rms_norm(shape[0], x, residual, weight, eps, out, total)
+    except Unfit:
+        check_types(x, residual, weight)
+        return reference.add_rms_norm(x, residual, weight, eps)
     return out, total
 
 
@@ -38,17 +35,19 @@ def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
         out[i] = x[i] * scale * weight[i]
 
 
-@threaded("f4[:, ::1], f4[:, ::1], f4[::1], f4[:, ::1], f4[:, ::1], f8", FEW_TOKENS)
+@threaded("f4[:, ::1], f4[:, ::1], f4[::1], f8, f4[:, ::1], f4[:, ::1]", FEW_TOKENS)
 def _add_rms_norm(
     start: int,
     end: int,
     x: Array,
     residual: Array,
     weight: Array,
+    eps: float,
     out: Array,
     total: Array,
-    eps: float,
 ) -> None:
+    if residual.shape != x.shape or len(weight) != x.shape[1]:
+        raise Unfit
     for token in range(start, end):
         for i in range(x.shape[1]):
             total[token, i] = x[token, i] + residual[token, i]
@@ -56,18 +55,21 @@ def _add_rms_norm(
 
 
 def silu_and_mul(gate_up: Tensor) -> Tensor:
-    gate_up = dense(gate_up, FP32, CPU)
     shape = gate_up.shape
-    if len(shape) != 2 or shape[1] % 2:
+    out = empty(shape[0], shape[-1] // 2)
+    try:
+        _silu_and_mul(shape[0], gate_up, out)
+    except Unfit:
+        check_types(gate_up)
         return reference.silu_and_mul(gate_up)
-    out = gate_up.new_empty(shape[0], shape[1] // 2)
-    _silu_and_mul(shape[0], gate_up, out)
     return out
 
 
 @threaded("f4[:, ::1], f4[:, ::1]", FEW_TOKENS)
 def _silu_and_mul(start: int, end: int, gate_up: Array, out: Array) -> None:
     size = out.shape[1]
+    if gate_up.shape[1] != 2 * size:
+        raise Unfit
     for token in range(start, end):
         gate = gate_up[token, :size]
         up = gate_up[token, size:]
@@ -85,21 +87,16 @@ def rope_and_write_kv(
     norm: Tensor | None,
     eps: float,
 ) -> Tensor:
-    group = group_size(qkv, keys, values)
-    num_blocks, block_size, num_kv_heads, head_dim = keys.shape
-    num_tokens = qkv.shape[0]
-    qkv = dense(qkv, FP32, CPU)
-    cos = dense(cos, FP32, CPU, shape=(num_tokens, 1, head_dim))
-    sin = dense(sin, FP32, CPU, shape=(num_tokens, 1, head_dim))
-    slot_mapping = dense(slot_mapping, torch.int64, CPU, shape=(num_tokens,))
-    norm = NO_NORM if norm is None else dense(norm, FP32, CPU, shape=(2, head_dim))
-    check_type(keys, FP32, CPU)
-    check_type(values, FP32, CPU)
-    for slot in slot_mapping.tolist():
-        if not 0 <= slot < num_blocks * block_size:
-            raise IndexError(f"Slot {slot} lies outside a cache of shape {list(keys.shape)}.")
-    query = qkv.new_empty(num_tokens, group * num_kv_heads, head_dim)
-    _rope_and_write_kv(num_tokens, qkv, cos, sin, slot_mapping, keys, values, norm, query, eps)
+    num_tokens, num_all_heads, head_dim = qkv.shape
+    query = empty(num_tokens, num_all_heads - 2 * keys.shape[2], head_dim)
+    weights = NO_NORM if norm is None else norm
+    try:
+        _rope_and_write_kv(
+            num_tokens, qkv, cos, sin, slot_mapping, keys, values, weights, eps, query
+        )
+    except Unfit:
+        check_types(qkv, cos, sin, keys, values, weights)
+        return reference.rope_and_write_kv(qkv, cos, sin, slot_mapping, keys, values, norm, eps)
     return query
 
 
@@ -114,7 +111,7 @@ def _rotate(x: Array, cos: Array, sin: Array, out: Array) -> None:
 
 @threaded(
     "f4[:, :, ::1], f4[:, :, ::1], f4[:, :, ::1], i8[::1], f4[:, :, :, :], f4[:, :, :, :],"
-    " f4[:, ::1], f4[:, :, ::1], f8",
+    " f4[:, ::1], f8, f4[:, :, ::1]",
     FEW_TOKENS,
 )
 def _rope_and_write_kv(
@@ -127,14 +124,21 @@ def _rope_and_write_kv(
     keys: Array,
     values: Array,
     norm: Array,
-    query: Array,
     eps: float,
+    query: Array,
 ) -> None:
-    _, block_size, num_kv_heads, head_dim = keys.shape
-    num_heads = query.shape[1]
+    num_blocks, block_size, num_kv_heads, head_dim = keys.shape
+    num_tokens, num_heads, _ = query.shape
+    angles_fit = cos.shape == sin.shape == (num_tokens, 1, head_dim)
+    heads_fit = qkv.shape[2] == head_dim and head_dim % 2 == 0 and values.shape == keys.shape
+    norm_fits = len(norm) == 0 or norm.shape == (2, head_dim)
+    if not (angles_fit and len(slot_mapping) == num_tokens and heads_fit and norm_fits):
+        raise Unfit
     normed = np.empty(head_dim, np.float32)
     for token in range(start, end):
         block, offset = divmod(slot_mapping[token], block_size)
+        if not 0 <= block < num_blocks:
+            raise Unfit
         for head in range(num_heads + num_kv_heads):  # the queries, and then the keys
             x = qkv[token, head]
             is_key = head >= num_heads

@@ -11,16 +11,16 @@ its tokens. That is what makes a batch cheaper than its tokens one by one.
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.arguments import dense
 from nanoserve.kernels.cpu import simd
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.simd import L1, L2, LANES
-from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
+from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
 
@@ -51,8 +51,7 @@ def pack(weight: Tensor) -> Packed:
     panels = weight.view(-1, WIDTH, in_features).transpose(1, 2).contiguous()
     packed = Packed(panels, out_features)
     # New weights may need the other of the two kernels. It must compile now, and not in a step.
-    no_tokens = torch.empty(0, in_features, dtype=FP32, device=CPU)
-    multiply(no_tokens, packed, Walk(streams=1, ahead=0))
+    multiply(empty(0, in_features), packed, Walk(streams=1, ahead=0))
     return packed
 
 
@@ -66,9 +65,11 @@ def _fits_fp16(rows: Tensor) -> bool:
 def embed(token_ids: Tensor, table: Packed | Tensor) -> Tensor:
     if not isinstance(table, Packed):
         return reference.embed(token_ids, table)
-    if token_ids.numel() and not 0 <= token_ids.min() <= token_ids.max() < table.out_features:
+    ids = token_ids.numpy()  # for a few tokens, NumPy is several times as quick
+    if ((ids < 0) | (ids >= table.out_features)).any():
         raise IndexError(f"An index lies outside a table of {table.out_features} rows.")
-    return table.panels[token_ids // WIDTH, :, token_ids % WIDTH].float()
+    panel, lane = np.divmod(ids, WIDTH)
+    return torch.from_numpy(table.panels.numpy()[panel, :, lane].astype(np.float32))
 
 
 class Walk(NamedTuple):
@@ -80,21 +81,27 @@ class Walk(NamedTuple):
 
 def multiply(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
     panels, out_features = weight
-    num_panels, in_features, _ = panels.shape
-    x = dense(x, FP32, CPU)
-    shape = x.shape
-    if not shape or shape[-1] != in_features:
-        raise ValueError(f"A layer of {in_features} inputs was given the shape {list(shape)}.")
-    if len(shape) != 2:  # as in F.linear, every dimension but the last counts tokens
-        return multiply(x.view(-1, in_features), weight, walk).view(*shape[:-1], out_features)
-    num_tokens = shape[0]
-    out = x.new_empty(num_tokens, out_features)
+    num_tokens = x.shape[0]
+    out = empty(num_tokens, out_features)
     if num_tokens == 1:
-        num_tasks = cdiv(num_panels, walk.streams)
+        num_tasks = cdiv(out_features, WIDTH * walk.streams)
     else:
-        num_tasks = cdiv(num_tokens, TOKENS_AT_ONCE) * num_panels
-    PRODUCTS[panels.dtype](num_tasks, x, panels, out, *walk)
+        num_tasks = cdiv(num_tokens, TOKENS_AT_ONCE) * cdiv(out_features, WIDTH)
+    try:
+        PRODUCTS[panels.dtype](num_tasks, x, panels, out, *walk)
+    except Unfit:
+        return _multiply_any(x, weight, walk)
     return out
+
+
+def _multiply_any(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
+    """The reference cannot read a packed weight, so `x` is made to fit the kernel."""
+    in_features = weight.panels.shape[1]
+    if x.shape[-1] != in_features:
+        raise ValueError(f"A layer of {in_features} inputs was given the shape {list(x.shape)}.")
+    check_types(x)
+    rows = empty(*x.shape).copy_(x).view(-1, in_features)
+    return multiply(rows, weight, walk).view(*x.shape[:-1], weight.out_features)
 
 
 @helper
@@ -135,6 +142,8 @@ def _product(
     start: int, end: int, x: Array, panels: Array, out: Array, streams: int, ahead: int
 ) -> None:
     """A task is `streams` panels for a lone token, or else one panel for TOKENS_AT_ONCE tokens."""
+    if x.shape[1] != panels.shape[1]:
+        raise Unfit
     job = x, panels, out
     for task in range(start, end):
         if len(x) == 1 and streams == 1:

@@ -98,7 +98,7 @@ def store(typing: Any, array: Any, index: Any, ahead: Any, vector: Any) -> Any:
                 builder.store(arguments[3], address, align=4)
             with partial:  # a masked store is slow on some CPUs, so it is only for a row's end
                 operands = [arguments[3], address, INT(4), _mask(builder, room)]
-                _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), operands)
+                call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), operands)
 
     return types.void(array, _indices(index), types.intp, VECTOR), emit
 
@@ -110,7 +110,7 @@ def prefetch(typing: Any, array: Any, index: Any, ahead: Any, cache: Any) -> Any
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _locate(context, builder, signature, arguments, ir.IntType(8))
         operands = [address, TO_READ, INT(cache.literal_value), AS_DATA]
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)
 
     return types.void(array, _indices(index), types.intp, cache), emit
 
@@ -120,7 +120,7 @@ def maximum(typing: Any, a: Any, b: Any) -> Any:
     """The larger of two floats. With a NaN it may be anything, so a loop can be vectorised."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, "llvm.maxnum.f32", ir.FloatType(), arguments, flags=["nnan", "nsz"])
+        return call(builder, "llvm.maxnum.f32", ir.FloatType(), arguments, flags=["nnan", "nsz"])
 
     return types.float32(types.float32, types.float32), emit
 
@@ -150,7 +150,7 @@ def _repeat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(INT, LANES)(None))
 
 
-def _call(builder: Any, name: str, result_type: Any, operands: Any, flags: Any = ()) -> Any:
+def call(builder: Any, name: str, result_type: Any, operands: Any, flags: Any = ()) -> Any:
     function_type = ir.FunctionType(result_type, [operand.type for operand in operands])
     function = cgutils.get_or_insert_function(builder.module, function_type, name)
     return builder.call(function, operands, fastmath=flags)

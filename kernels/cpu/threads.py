@@ -20,9 +20,10 @@ from numba.core import cgutils, sigutils
 from numba.extending import intrinsic
 
 from nanoserve.kernels.cpu.compiler import helper, kernel
-from nanoserve.kernels.cpu.tensors import Array, TensorType
+from nanoserve.kernels.cpu.tensors import CPU, Array, TensorType
 
 NEXT, END, AT_ONCE = 0, 1, 2  # what a share holds: its next task, its end, and how many to take
+FAILED = 3  # the first share also says whether any task raised an error
 Kernel = Callable[..., None]
 
 
@@ -38,6 +39,8 @@ class Pool:
         if torch.get_num_threads() != torch_threads:
             torch.set_num_threads(torch_threads)
         self.size = numba.config.NUMBA_NUM_THREADS
+        # The rows are wide, so that no two lie in one cache line.
+        self.shares = torch.empty(self.size, 16, dtype=torch.int64, device=CPU)
         self.lock = threading.Lock()  # Numba's `workqueue` layer aborts if two callers enter it
         self.caller = threading.local()  # Numba keeps a thread count for each calling thread
 
@@ -54,16 +57,13 @@ if hasattr(os, "register_at_fork"):
 def threaded(types: str, fewest_tasks: int = 2) -> Callable[[Kernel], Kernel]:
     """Make a threaded kernel. `types` leaves out `start` and `end`, and a call gives `num_tasks`.
 
-    The kernel's arrays come first, and a call gives a tensor for each. For a job below
-    `fewest_tasks`, waking a second thread would take longer than the work.
+    A call gives a tensor for each array. For a job below `fewest_tasks`, waking a second thread
+    would take longer than the work.
     """
-    num_tensors = types.count("[")
 
     def decorate(function: Kernel) -> Kernel:
-        def launch(num_tasks: int, *given: Any) -> None:
+        def launch(num_tasks: int, *arguments: Any) -> None:
             on_one_thread, on_all_threads, address = _compile(function, types)
-            tensors = [(t.data_ptr(), t.shape, t.stride()) for t in given[:num_tensors]]
-            arguments = *tensors, *given[num_tensors:]
             num_threads = 1 if num_tasks < fewest_tasks else min(torch.get_num_threads(), POOL.size)
             if num_threads == 1:
                 on_one_thread(0, num_tasks, *arguments)
@@ -72,7 +72,9 @@ def threaded(types: str, fewest_tasks: int = 2) -> Callable[[Kernel], Kernel]:
                 numba.set_num_threads(num_threads)
                 POOL.caller.num_threads = num_threads
             with POOL.lock:
-                on_all_threads(address, num_threads, num_tasks, arguments)
+                is_done = on_all_threads(address, POOL.shares, num_threads, num_tasks, arguments)
+            if not is_done:  # an error cannot leave its thread, so meet it again on this one
+                on_one_thread(0, num_tasks, *arguments)
 
         return launch
 
@@ -80,36 +82,43 @@ def threaded(types: str, fewest_tasks: int = 2) -> Callable[[Kernel], Kernel]:
 
 
 @cache
-def _compile(function: Kernel, types: str) -> tuple[Kernel, Kernel, int]:
+def _compile(function: Kernel, types: str) -> tuple[Kernel, Callable[..., bool], int]:
     """At the first call, which is warm-up's. So an engine without LoRA never waits for LoRA's."""
     i8 = numba.int64
     listed, _ = sigutils.normalize_signature(f"({types},)")
     own = [TensorType(kind) if isinstance(kind, numba.types.Array) else kind for kind in listed]
     (on_one_thread,) = kernel((i8, i8, *own))(function).overloads.values()
-    spread = kernel((i8, i8, i8, numba.types.Tuple(own)), parallel=True)(_on_each_thread)
+    spread_types = i8, TensorType(i8[:, ::1]), i8, i8, numba.types.Tuple(own)
+    spread = kernel(spread_types, parallel=True)(_on_each_thread)
     (on_all_threads,) = spread.overloads.values()
     address = on_one_thread.library.get_pointer_to_function(on_one_thread.fndesc.llvm_func_name)
     return on_one_thread.entry_point, on_all_threads.entry_point, address
 
 
-def _on_each_thread(address: int, num_threads: int, num_tasks: int, arguments: tuple) -> None:
-    shares = _share_out(num_tasks, num_threads)
+def _on_each_thread(
+    address: int, all_shares: Array, num_threads: int, num_tasks: int, arguments: tuple
+) -> bool:
+    """False if the kernel raised an error."""
+    shares = all_shares[:num_threads]
+    _share_out(shares, num_tasks)
     for thread in numba.prange(num_threads):
         while True:
             start, end = _take_tasks(shares, np.int64(thread))
             if start == end:
                 break
-            _call(address, start, end, arguments)
+            if not _call(address, start, end, arguments):
+                shares[0, FAILED] = 1
+    return shares[0, FAILED] == 0
 
 
-@kernel("(i8, i8)")
-def _share_out(num_tasks: int, num_threads: int) -> Array:
-    shares = np.empty((num_threads, 16), np.int64)  # wide, so that no two lie in one cache line
+@helper
+def _share_out(shares: Array, num_tasks: int) -> None:
+    num_threads = len(shares)
+    shares[0, FAILED] = 0
     for owner in range(num_threads):
         shares[owner, NEXT] = num_tasks * owner // num_threads
         shares[owner, END] = num_tasks * (owner + 1) // num_threads
         shares[owner, AT_ONCE] = num_tasks // (32 * num_threads) + 1  # in up to 32 pieces
-    return shares
 
 
 @helper
@@ -137,15 +146,14 @@ def _fetch_and_add(typing: Any, counter: Any, amount: Any) -> Any:
 
 @intrinsic
 def _call(typing: Any, address: Any, start: Any, end: Any, arguments: Any) -> Any:
-    """Call the kernel at an address. Called by its name, it would be compiled all over again."""
+    """Call the kernel at an address, as by its name it would be compiled again. False on error."""
     types = start, end, *arguments
 
-    def emit(context: Any, builder: Any, signature: Any, given: Any) -> None:
+    def emit(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         function_type = context.call_conv.get_function_type(numba.void, types)
         function = builder.inttoptr(given[0], function_type.as_pointer())
         values = given[1], given[2], *cgutils.unpack_tuple(builder, given[3])
         status, _ = context.call_conv.call_function(builder, function, numba.void, types, values)
-        with builder.if_then(status.is_error, likely=False):
-            context.call_conv.return_status_propagate(builder, status)
+        return status.is_ok
 
-    return numba.void(address, start, end, arguments), emit
+    return numba.boolean(address, start, end, arguments), emit

@@ -65,10 +65,10 @@ def arguments_of(name, kernels, num_tokens):
 
 
 def floats_in(name, num_tokens=1):
-    """The arguments that a line in the decoder can reach. A matrix may be packed."""
+    """The arguments that a line in the decoder can reach, which a Linear's own are not."""
     arguments = arguments_of(name, named_backend("torch"), num_tokens)
-    if name == "linear":
-        del arguments["weight"]
+    for matrix in {"linear": ["weight"], "add_lora": ["a", "b"]}.get(name, []):
+        del arguments[matrix]
     return [key for key, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point()]
 
 

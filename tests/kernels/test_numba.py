@@ -28,7 +28,8 @@ from tests.kernels.test_attention import MIXED, paged_case
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="these run on a machine without a GPU")
 VALUE_TESTS = [
-    f"tests/kernels/test_{name}.py" for name in ("attention", "layers", "products", "sampling")
+    f"tests/kernels/test_{name}.py"
+    for name in ("attention", "layers", "layouts", "products", "sampling")
 ]
 START = """
 import os, sys, threading, torch
@@ -163,7 +164,14 @@ def test_an_unchanged_decoder_never_needs_the_reference(
     tmp_path, monkeypatch, block_size, kv_heads
 ):
     """The values would be right, so only the speed would show it."""
-    for name in "paged_attention", "add_rms_norm", "silu_and_mul", "linear", "embed":
+    for name in (
+        "paged_attention",
+        "add_rms_norm",
+        "silu_and_mul",
+        "rope_and_write_kv",
+        "linear",
+        "embed",
+    ):
         monkeypatch.setattr(reference, name, None)
     tiny.save_config(tmp_path, num_key_value_heads=kv_heads)
     llm = tiny.engine(tmp_path, load_format="dummy", block_size=block_size)
@@ -177,7 +185,7 @@ def test_an_index_outside_its_table_is_refused():
             numba_backend.embed(torch.tensor([0, index]), table)
     keys, values = numba_backend.new_cache((4, 2, 1, 8), torch.ones(0))
     qkv, cos, slots = torch.ones(6, 3, 8), torch.ones(6, 1, 8), torch.arange(6)
-    with pytest.raises(IndexError, match="Slot 2"):
+    with pytest.raises(IndexError, match="out of bounds"):
         numba_backend.rope_and_write_kv(qkv, cos, cos, slots, keys[:1], values[:1], None, 0.0)
 
 
@@ -242,6 +250,30 @@ def count_tasks(start, end, counts, amount):
         counts[task] += amount
 
 
+@threads.threaded("i8[::1], i8")
+def fail_at(start, end, counts, task):
+    if start <= task < end:
+        raise ValueError("planted")
+    counts[start:end] = 1
+
+
+@pytest.mark.parametrize("task", [0, 999])
+def test_an_error_on_any_thread_reaches_the_caller(task):
+    counts = torch.zeros(1000, dtype=torch.int64)
+    with pytest.raises(ValueError, match="planted"):
+        fail_at(1000, counts, task)
+    fail_at(1000, counts, -1)
+    assert counts.all()
+
+
+@pytest.mark.parametrize(
+    "wrong", [None, 3, np.zeros(4, np.int64), torch.zeros(4).long().to_sparse()]
+)
+def test_a_kernel_reads_nothing_but_a_dense_tensor(wrong):
+    with pytest.raises(BufferError):
+        count_tasks(4, wrong, 1)
+
+
 def test_it_follows_torchs_thread_count(folder):
     llm, before = tiny.engine(folder), torch.get_num_threads()
     results = []
@@ -295,8 +327,8 @@ def test_bounds_are_checked():
 
 @pytest.mark.slow
 def test_the_value_tests_pass_with_bounds_checks_on():
-    """On one thread, since Numba may lose an error on another. An x86 plays one without AVX-512."""
-    env = tiny.environment(NUMBA_BOUNDSCHECK="1", OMP_NUM_THREADS="1")
+    """An x86 plays one without AVX-512."""
+    env = tiny.environment(NUMBA_BOUNDSCHECK="1")
     if simd.HAS_AVX512:
         env |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     tests = [*VALUE_TESTS, f"{__file__}::test_bounds_are_checked"]
