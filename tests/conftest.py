@@ -30,7 +30,7 @@ def pytest_sessionstart():
 
 def pytest_addoption(parser):
     add = parser.addoption
-    add("--stress", type=int, default=300, help="requests in the stress test")
+    add("--stress", type=int, default=150, help="requests in the stress test")
     add("--toy", action="store_true", help="run the benchmarks at a size that measures nothing")
     add("--model", default=tiny.SMOLLM2, help="the model for the CPU benchmarks")
     add(

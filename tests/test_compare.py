@@ -6,6 +6,7 @@ import pytest
 
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 BENCHMARKS = """
 import json, os, pytest
 

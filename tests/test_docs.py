@@ -13,6 +13,7 @@ from nanoserve.options.engine_config import EngineConfig
 from tests import names, tiny
 from tests.benchmarks import report
 
+pytestmark = pytest.mark.slow
 PAGES = [tiny.ROOT / "README.md", *sorted((tiny.ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 COMMAND = "python -m nanoserve.generate "

@@ -18,7 +18,7 @@ OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 PROGRAM = """
 import nanoserve, sys
 from nanoserve.kernels import reference
-llm = nanoserve.LLM(sys.argv[1], device="cpu", backend=sys.argv[2])
+llm = nanoserve.LLM(sys.argv[1], device="cpu", backend="torch")  # the notebook's test has numba
 params = nanoserve.SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)
 print(reference.__file__, llm.generate([5, 6], params)[0].outputs[0].token_ids, sep="\\n")
 """
@@ -70,9 +70,8 @@ def repository(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(
-    "way", [pytest.param("wheel", marks=pytest.mark.slow), "git", "no links", "no links, installed"]
-)
+@pytest.mark.parametrize("way", ["wheel", "git", "no links", "no links, installed"])
+@pytest.mark.slow
 def test_it_runs_from_outside_the_checkout(repository, tmp_path, folder, solo, way):
     clone, place = tmp_path / "clone", tmp_path / "site"
     links = f"core.symlinks={str(not way.startswith('no links')).lower()}"
@@ -88,7 +87,6 @@ def test_it_runs_from_outside_the_checkout(repository, tmp_path, folder, solo, w
         tiny.python("-m", "pip", "install", *OFFLINE, "--target", place, source)
         assert not (place / "kernels").exists()
     env = os.environ | {"PYTHONPATH": str(place)}
-    backend = "numba" if way == "wheel" else "torch"  # each new copy would have to compile
-    done = tiny.python("-c", PROGRAM, folder, backend, env=env, cwd=folder)
+    done = tiny.python("-c", PROGRAM, folder, env=env, cwd=folder)
     file, tokens = done.stdout.splitlines()
     assert file.startswith(str(place)) and tokens == str(solo([5, 6], tiny.greedy(4)))

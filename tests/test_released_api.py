@@ -246,9 +246,11 @@ def test_csv_and_json_input(folder, capsys, name, flags):
     assert len(first["prompt_logprobs"]) == len(first["prompt_token_ids"])
 
 
+@pytest.mark.slow
 def test_lab_results(tmp_path):
     lab = "test_1_shortest_first"
-    command = "-m", "pytest", f"tests/labs/{lab}.py", "--lab-results", tmp_path / "results.json"
+    scored = f"tests/labs/{lab}.py::test_mean_completion_step"
+    command = "-m", "pytest", scored, "--lab-results", tmp_path / "results.json"
     tiny.python(*command, cwd=tiny.ROOT, check=False)
     entry = json.loads((tmp_path / "results.json").read_text())[lab]
     assert set(entry) >= {"passed", "score", "seconds", "tests", "unit", "goal"}

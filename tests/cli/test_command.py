@@ -205,6 +205,7 @@ def test_ctrl_c_keeps_results_that_finished_out_of_order(run, tmp_path, monkeypa
 
 @tiny.needs_linux
 @pytest.mark.parametrize("ending, status", [("ctrl-c", 130), ("closed pipe", 141)])
+@pytest.mark.slow
 def test_a_real_process_ends_quietly_in_an_ascii_locale(folder, ending, status):
     command = [sys.executable, "-m", "nanoserve.generate", "--model", folder, "--input", "-"]
     command += ["--output", "-", "--max-num-seqs", "1", "--max-tokens", "50", "--device", "cpu"]
@@ -313,6 +314,7 @@ sys.meta_path.insert(0, Finder)
 
 
 @tiny.needs_linux
+@pytest.mark.slow
 def test_sigterm_keeps_the_results_behind_a_slow_one(folder, tmp_path):
     terminate = """
 import signal
@@ -332,6 +334,7 @@ Engine.step = step
 
 
 @tiny.needs_linux
+@pytest.mark.slow
 def test_a_full_disk_leaves_whole_lines(folder, tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
     options = "--max-tokens", 2, "--backend", "torch", "--output", tmp_path / "out"

@@ -87,6 +87,7 @@ def terminal(folder):
 
 
 @tiny.needs_linux
+@pytest.mark.slow
 def test_ctrl_c_stops_a_reply_and_ctrl_d_the_program(terminal):
     start, press, wait_for = terminal
     process = start("--chat", "--backend", "torch", "--regex", "q{450}", "--max-tokens", 450)

@@ -3,9 +3,12 @@
 import re
 from statistics import mean
 
+import pytest
+
 from tests import tiny
 
 
+@pytest.mark.trial
 def test_the_reward_rises(tmp_path):
     program = tiny.ROOT / "docs/examples/train_and_sample.py"
     printed = tiny.python(program, "--turns", 3, "--plot", tmp_path / "grpo.svg").stdout

@@ -143,6 +143,7 @@ def test_metrics_follow_a_request_through_the_queue(folder):
 
 
 @tiny.needs_linux
+@pytest.mark.slow
 def test_all_three_on_two_ranks(folder, model):
     options = {"enable_prompt_embeds": True, "max_num_batched_tokens": 32}
     with tiny.engine(folder, tensor_parallel_size=2, **options) as llm:
@@ -154,6 +155,7 @@ def test_all_three_on_two_ranks(folder, model):
 
 @tiny.needs_triton
 @pytest.mark.skipif(tiny.DEVICE == "cuda", reason="tapes stand in for graphs")
+@pytest.mark.slow
 def test_small_chunks_with_graphs(folder, model, monkeypatch):
     from tests.kernels.tape import use_tapes
 

@@ -9,6 +9,7 @@ import pytest
 from nanoserve import LLM
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 roofline = tiny.example("roofline.py")
 latency = tiny.example("latency_under_load.py")
 

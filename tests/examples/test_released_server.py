@@ -10,6 +10,7 @@ import pytest
 from tests import tiny
 from tests.examples.test_server_process import EXAMPLES, serve_tiny
 
+pytestmark = pytest.mark.slow
 FLAGS = "--model --host --port --api-key --max-samples --engine-options"
 FLAGS += " --served-model-name"
 SHARED = {

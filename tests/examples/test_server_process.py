@@ -20,7 +20,7 @@ from nanoserve.options.outputs import Logprob
 from tests import tiny
 
 # The openai package calls /v1/completions deprecated, but evaluation harnesses depend on it.
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 EXAMPLES = tiny.ROOT / "docs/examples"
 CONTEXT = 2**15  # so long that a reply without max_tokens outlasts any test
 ENDLESS = {"prompt": "cats", "max_tokens": CONTEXT, "extra_body": {"ignore_eos": True}}

@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
+
 from tests import tiny
 
+pytestmark = pytest.mark.slow
 COMMAND = "-m", "pytest", "-m", "gpu", "tests/benchmarks", "tests/kernels"
 
 

@@ -62,6 +62,7 @@ def test_a_group_wider_than_a_tile(kernels):
 
 
 @pytest.mark.parametrize("processors", [1, 8, 132])
+@pytest.mark.slow
 def test_decode_and_drafts_with_and_without_split_kv(kernels, dtype, processors, monkeypatch):
     if kernels.name == "triton":
         monkeypatch.setattr(

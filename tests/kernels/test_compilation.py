@@ -10,20 +10,21 @@ import pytest
 
 from tests import tiny
 
-pytestmark = tiny.needs_triton
+pytestmark = [pytest.mark.slow, tiny.needs_triton]
 SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB for one program
+# Heads of 128 and 256 fill the two sizes of tile, and a group of 7 makes a decode's tile tallest.
+LARGEST_TILES = {"shapes": ["Qwen3-0.6B", "heads of 96", "heads of 256"]}
 JOBS = {
-    "sm_75": (75, "float16", {}),
-    "sm_80": (80, "bfloat16", {}),
-    "sm_89": (89, "float16", {}),
+    "sm_75": (75, "float16", LARGEST_TILES),
+    "sm_80": (80, "bfloat16", {"shapes": ["Qwen3-0.6B"]}),  # sm_89's tiles, with more room
+    "sm_89": (89, "float16", LARGEST_TILES),
     "sm_90": (90, "bfloat16", {}),
     "sm_89 fp32": (89, "float32", {"shapes": ["heads of 256"]}),
     "sm_75 fp32": (75, "float32", {"shapes": ["heads of 256"]}),  # all of a T4's shared memory
     "skip a variant": (90, "bfloat16", {"shapes": ["Qwen3-0.6B"], "fault": "skip a variant"}),
     "huge tiles": (90, "bfloat16", {"shapes": ["Qwen3-0.6B"], "fault": "huge tiles"}),
 }
-OLDER_CHIPS = ["sm_75", "sm_80", "sm_89", "sm_89 fp32", "sm_75 fp32"]
-CHIPS = ["sm_90", *(pytest.param(chip, marks=pytest.mark.slow) for chip in OLDER_CHIPS)]
+CHIPS = ["sm_90", "sm_75", "sm_80", "sm_89", "sm_89 fp32", "sm_75 fp32"]
 
 
 def compile_for(capability, dtype, options):

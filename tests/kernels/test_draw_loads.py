@@ -9,6 +9,7 @@ import pytest
 from tests import tiny
 
 pytestmark = [
+    pytest.mark.slow,
     tiny.needs_triton,
     pytest.mark.skipif(tiny.DEVICE == "cuda", reason="only the interpreter records loads"),
 ]

@@ -48,6 +48,7 @@ def test_replays_equal_eager_steps(folder, tapes):
     assert assert_replay_equals_eager(folder) == {(4, False): 1, (2, False): 1, (1, False): 2}
 
 
+@pytest.mark.slow
 def test_replays_with_adapters_and_split_kv(folder, adapters, tapes, monkeypatch):
     monkeypatch.setattr("nanoserve.kernels.attention_plan.describe_chip", lambda device: (9, 4))
     replays = assert_replay_equals_eager(folder, [None, *adapters[:2]])
@@ -55,6 +56,7 @@ def test_replays_with_adapters_and_split_kv(folder, adapters, tapes, monkeypatch
 
 
 @pytest.mark.parametrize("heads, processors", [(4, 1), (4, 8), (8, 8)])
+@pytest.mark.slow
 def test_steps_with_drafts_are_replays_and_equal_eager_ones(
     tmp_path, tapes, monkeypatch, heads, processors
 ):
@@ -100,6 +102,7 @@ class WithANewField(ForwardBatch):
 
 
 @pytest.mark.parametrize("reader", ["the model", "the sampler"])
+@pytest.mark.slow
 def test_a_new_field_of_the_batch_is_never_lost(folder, tapes, monkeypatch, reader):
     """A student's field works at once. It is replayed too, once it is listed as the sampler's."""
     gather, sample = tp_worker.gather, sampler.sample
@@ -142,6 +145,7 @@ def test_every_field_of_the_batch_has_been_given_its_place():
     assert placed == set(ForwardBatch.__dataclass_fields__)
 
 
+@pytest.mark.slow
 def test_a_replay_copies_only_the_part_of_the_block_table_that_is_in_use(folder, tapes):
     llm = tiny.engine(folder, backend="triton", max_num_seqs=4)
     table = llm.engine.worker.runner.graphs.inputs.block_table
@@ -151,6 +155,7 @@ def test_a_replay_copies_only_the_part_of_the_block_table_that_is_in_use(folder,
     assert (table[:3, :2] >= 0).all() and (table != -7).sum() == 6 < table.numel()
 
 
+@pytest.mark.slow
 def test_padding_rows_write_nothing(folder, tapes):
     llm = tiny.engine(folder, backend="triton", max_num_seqs=4, num_kv_blocks=8)
     cache = [tensor for layer in llm.engine.worker.runner.cache for tensor in layer]
@@ -167,6 +172,7 @@ def test_padding_rows_write_nothing(folder, tapes):
     assert [int((a != b).flatten(2).any(2).sum()) for a, b in zip(before, cache)] == [3] * 4
 
 
+@pytest.mark.slow
 def test_graphs_are_captured_again_on_waking_and_never_when_eager(folder, tapes, solo):
     llm = tiny.engine(folder, backend="triton", max_num_seqs=1)
     runner = llm.engine.worker.runner
@@ -201,12 +207,14 @@ def plant(monkeypatch, fault):
     "sync",
     [lambda t: int(t.max()), lambda t: t.tolist(), lambda t: t[t > 0], lambda t: torch.tensor([1])],
 )
+@pytest.mark.slow
 def test_the_gate_catches_a_host_sync(folder, tapes, monkeypatch, sync):
     plant(monkeypatch, lambda batch: (sync(batch.seq_lens), batch)[1])
     with pytest.raises(AssertionError, match="host sync"):
         assert_replay_equals_eager(folder)
 
 
+@pytest.mark.slow
 def test_the_gate_catches_a_reallocated_buffer(folder, tapes, monkeypatch):
     replay = cuda_graphs.DecodeGraphs.replay
 

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.kernels import oracles
 from tests.tiny import DEVICE
 
-pytestmark = tiny.needs_triton
+pytestmark = [pytest.mark.slow, tiny.needs_triton]
 LADDER = tiny.ROOT / "docs/examples/ladder"
 ATTENTION = sorted(path.stem for path in LADDER.glob("attention_?_*.py"))
 SAMPLING = sorted(path.stem for path in LADDER.glob("sampling_?_*.py"))

@@ -27,10 +27,7 @@ from tests.kernels.backends import named_backend
 from tests.kernels.test_attention import MIXED, paged_case
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="these run on a machine without a GPU")
-VALUE_TESTS = [
-    f"tests/kernels/test_{name}.py"
-    for name in ("attention", "layers", "layouts", "products", "sampling")
-]
+VALUE_TESTS = "attention", "layers", "layouts", "products", "sampling"
 START = """
 import os, sys, threading, torch
 from tests import tiny
@@ -291,6 +288,7 @@ def test_it_follows_torchs_thread_count(folder):
 
 
 @pytest.mark.parametrize("layer", ["default", "workqueue"])
+@pytest.mark.slow
 def test_two_engines_in_two_threads(folder, layer):
     program = """
 torch.set_num_threads(2)
@@ -307,6 +305,7 @@ print(results == [run(engines[0])] * 2, torch.get_num_threads(), numba.threading
 
 
 @tiny.needs_linux
+@pytest.mark.slow
 def test_a_child_that_is_forked_from_an_idle_engine_can_use_it(folder):
     program = """
 llm = tiny.engine(sys.argv[1], enable_prefix_caching=False)
@@ -331,12 +330,14 @@ def test_the_value_tests_pass_with_bounds_checks_on():
     env = tiny.environment(NUMBA_BOUNDSCHECK="1")
     if simd.HAS_AVX512:
         env |= {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    tests = [*VALUE_TESTS, f"{__file__}::test_bounds_are_checked"]
+    tests = [f"tests/kernels/test_{name}.py" for name in VALUE_TESTS]
+    tests.append(f"{__file__}::test_bounds_are_checked")
     done = tiny.python("-m", "pytest", "-q", "-k", "numba", *tests, env=env, cwd=tiny.ROOT)
     assert " passed" in done.stdout and "the next test runs this one" not in done.stdout
 
 
 @tiny.needs_linux
+@pytest.mark.slow
 def test_the_cache_works_from_a_read_only_install(tmp_path):
     """A file where a folder should be stops even root from writing."""
     shutil.copytree(tiny.ROOT / "nanoserve", package := tmp_path / "site/nanoserve")

@@ -70,6 +70,7 @@ def test_the_top_k_may_all_share_one_lane(kernels):
 
 
 @pytest.mark.parametrize("settings", SETTINGS[:5], ids=str)
+@pytest.mark.slow
 def test_frequencies_match_the_exact_distribution(kernels, settings):
     interpreted = DEVICE == "cpu" and kernels.name == "triton"
     count, logits = 120 if interpreted else 8000, torch.randn(12)

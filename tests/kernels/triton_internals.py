@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import traceback
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,11 @@ ACCESSES = {
     "create_atomic_rmw": ("atomic update", 1, 3),
     "create_atomic_cas": ("atomic update", 0, None),
 }
+
+# The interpreter repeats each integer operation in 64 bits, for an assertion that it then leaves
+# out. That is a quarter of its time.
+_builder = interpreter.interpreter_builder
+_builder.options = replace(_builder.options, sanitize_overflow=False)
 
 
 def check_interpreter(monkeypatch):

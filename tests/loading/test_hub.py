@@ -76,6 +76,7 @@ def test_a_relative_folder_is_found_again_after_a_cd(folder, solo, monkeypatch):
     assert tiny.tokens(llm, PROMPT, GREEDY) == [solo(PROMPT, GREEDY)]
 
 
+@pytest.mark.slow
 def test_a_cached_model_starts_though_the_hub_never_answers(folder, tmp_path):
     """The hub is a socket of our own, which accepts connections and says nothing."""
     repository, commit = tmp_path / "models--some--model", "a" * 40

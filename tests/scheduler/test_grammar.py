@@ -224,6 +224,7 @@ FIELDS = {"age": {"type": "integer"}, "name": RUINOUS}
     ],
     ids=["schema", "schema, 512 times", "later", "too many times", "Lark", "ambiguous", "property"],
 )
+@pytest.mark.slow
 def test_a_short_but_ruinous_pattern_never_enters_this_process(llm, monkeypatch, grammar, n):
     monkeypatch.setattr(grammar_source, "new_matcher", None)
     with pytest.raises(ValueError, match="The grammar"):

@@ -113,6 +113,7 @@ def test_the_end_of_the_context_is_a_length_finish(folder, options, length, coun
 
 def test_unwritten_slots_may_hold_nan(folder, solo):
     llm, prompts = tiny.engine(folder, num_kv_blocks=20), [tiny.prompt(n, n) for n in (3, 21, 40)]
-    for keys, values in llm.engine.worker.runner.cache:
-        keys.fill_(torch.nan), values.fill_(torch.nan)
+    with torch.inference_mode():
+        for keys, values in llm.engine.worker.runner.cache:
+            keys.fill_(torch.nan), values.fill_(torch.nan)
     assert tiny.tokens(llm, prompts, GREEDY) == [solo(prompt, GREEDY) for prompt in prompts]

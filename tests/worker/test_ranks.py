@@ -80,6 +80,7 @@ def test_two_ranks_equal_one_with_every_feature(folder, adapters, tmp_path):
     assert not any(map(is_running, pids)) and not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
 def test_four_ranks_copy_two_kv_heads_and_share_an_uneven_mlp(tmp_path):
     folder = tiny.save_model(tmp_path, attention_bias=True, mlp_bias=True)
     llm = tiny.engine(folder, tensor_parallel_size=4)
@@ -89,6 +90,7 @@ def test_four_ranks_copy_two_kv_heads_and_share_an_uneven_mlp(tmp_path):
     assert len(pids) == 3 and not any(map(is_running, pids))
 
 
+@pytest.mark.slow
 def test_three_ranks_on_the_real_model():
     with pytest.raises(ValueError, match=r"9 heads.*\[1, 3, 9\]"):
         tiny.engine(tiny.SMOLLM2, tensor_parallel_size=2)
@@ -96,6 +98,7 @@ def test_three_ranks_on_the_real_model():
         tiny.assert_matches(llm, tiny.reference(tiny.SMOLLM2), PROMPTS[0], 4, tolerance=5e-4)
 
 
+@pytest.mark.slow
 def test_torchrun(folder, solo):
     launch = (
         "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port 29617"
@@ -108,6 +111,7 @@ def test_torchrun(folder, solo):
     assert json.loads(done.stdout)["token_ids"] == solo("hello", tiny.greedy())
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_mid_step_then_a_killed_rank(folder, solo):
     with tiny.engine(folder, tensor_parallel_size=2) as llm:
         layer = llm.engine.worker.runner.decoder.layers[0]
@@ -131,6 +135,7 @@ def test_a_rank_that_fails_to_start(folder, monkeypatch):
     assert torch.get_num_threads() == threads and not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
 def test_the_death_of_rank_0_leaves_no_process(folder, tmp_path):
     script = f"""import nanoserve  # with no __main__ guard
 llm = nanoserve.LLM({str(folder)!r}, device="cpu", tensor_parallel_size=2)
@@ -149,6 +154,7 @@ input("ready\\n")"""
     pytest.fail("the rank outlived rank 0")
 
 
+@pytest.mark.slow
 def test_our_ranks_listen_on_loopback_only(folder):
     with tiny.engine(folder, tensor_parallel_size=2):
         pids = [os.getpid(), *children(os.getpid())]

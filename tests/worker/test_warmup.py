@@ -31,6 +31,7 @@ def profiled_peak(work):
 @tiny.needs_triton
 @pytest.mark.skipif(tiny.DEVICE == "cuda", reason="tests/gpu checks the GPU's own allocator")
 @pytest.mark.parametrize("with_sampler", [True, False])
+@pytest.mark.slow
 def test_no_step_peaks_above_warm_up(tmp_path, adapters, monkeypatch, with_sampler):
     peaks = []
     monkeypatch.setattr(warmup, "FULL_SIZE_ON_CPU", True)
