@@ -11,8 +11,8 @@ from torch import Tensor
 def check_type(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
     if tensor.dtype is not dtype or tensor.device != device:
         raise TypeError(
-            f"A kernel needs {dtype} on {device}, and was given {tensor.dtype} on {tensor.device}. "
-            f"Convert it with .to('{device}', {dtype})."
+            f"A kernel was given a {type(tensor).__name__} of {tensor.dtype} on {tensor.device}, "
+            f"to go with {dtype} on {device}. Convert what you changed back, with .to()."
         )
 
 

@@ -38,8 +38,8 @@ class Backend(Protocol[OwnMatrix, OwnPlan]):
         They start uninitialised, so on a CPU a block costs no memory until it is written.
         """
 
-    def pack(self, weight: Tensor) -> OwnMatrix | None:
-        """A copy of [out_features, in_features] in a faster layout, or None to use it as it is."""
+    def pack(self, weight: Tensor) -> OwnMatrix:
+        """[out_features, in_features] in the layout that is fastest, which may be its own."""
 
     def embed(self, token_ids: Tensor, table: OwnMatrix) -> Tensor:
         """Each token's row of the table: [num_tokens, hidden_size]."""

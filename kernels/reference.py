@@ -18,8 +18,8 @@ def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
     return like.new_empty(shape), like.new_empty(shape)
 
 
-def pack(weight: Tensor) -> None:
-    """PyTorch multiplies by a weight as it is."""
+def pack(weight: Tensor) -> Tensor:
+    return weight  # PyTorch multiplies by it as it is
 
 
 def embed(token_ids: Tensor, table: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def rope_and_write_kv(
     eps: float,
 ) -> Tensor:
     dtype, device = keys.dtype, keys.device
-    _, _, num_kv_heads, head_dim = keys.shape
+    num_blocks, block_size, num_kv_heads, head_dim = keys.shape
     num_tokens, num_all_heads, _ = qkv.shape
     group, left_over = divmod(num_all_heads - 2 * num_kv_heads, num_kv_heads)
     if group < 1 or left_over or qkv.shape[2] != head_dim or values.shape != keys.shape:
@@ -54,7 +54,7 @@ def rope_and_write_kv(
     query = qkv.new_empty(num_tokens, group * num_kv_heads, head_dim)
     _rope_kernel[num_tokens, num_kv_heads](
         qkv, cos, sin, slot_mapping, query, dense_keys, dense_values, norm, eps,
-        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
+        num_blocks * block_size, KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
         ROWS=next_power_of_2(group + 2), DIMS=next_power_of_2(head_dim), num_warps=2,
     )  # fmt: skip
     if dense_keys is not keys or dense_values is not values:  # the kernel wrote into copies
@@ -63,11 +63,11 @@ def rope_and_write_kv(
     return query
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_slots"])
 def _rope_kernel(
     qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slot_mapping: tl.tensor,
     query: tl.tensor, keys: tl.tensor, values: tl.tensor, norm: tl.tensor, eps: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
+    num_slots: int, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     ROWS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -97,7 +97,7 @@ def _rope_kernel(
     target = query + (token * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
     tl.store(target, x, mask=in_head & (rows < GROUP))
     slot = tl.load(slot_mapping + token).to(tl.int64)
-    if slot >= 0:
+    if (slot >= 0) & (slot < num_slots):
         offsets = tl.broadcast_to((slot * KV_HEADS + kv_head) * HEAD_DIM + dims, ROWS, DIMS)
         tl.store(keys + offsets, x, mask=in_head & (rows == GROUP))
         tl.store(values + offsets, raw, mask=in_head & (rows == GROUP + 1))

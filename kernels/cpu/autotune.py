@@ -17,17 +17,20 @@ from torch import Tensor
 
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu.compiler import kernel
-from nanoserve.kernels.cpu.matmul import STREAMS, Packed, Walk, multiply, pack
-from nanoserve.kernels.cpu.tensors import CPU, FP32
+from nanoserve.kernels.cpu.matmul import STREAMS, Packed, Walk, as_rows, multiply, pack
+from nanoserve.kernels.cpu.tensors import CPU, FP32, Unfit
 
 CANDIDATES = Walk(1, 0), Walk(1, 2048), Walk(STREAMS, 0), Walk(STREAMS, 384)
 WEIGHT_BYTES = 256 * 2**20  # too many for a CPU's cache, as a model's are
 
 
 def linear(x: Tensor, weight: Packed | Tensor) -> Tensor:
-    if not isinstance(weight, Packed):  # as in the warm-up after sleep(2), before weights come
+    if not isinstance(weight, Packed):  # after sleep(2), or once `Linear.data` was asked for
         return reference.linear(x, weight)
-    return multiply(x, weight, CHOSEN)
+    try:
+        return multiply(x, weight, CHOSEN)
+    except Unfit:
+        return multiply(as_rows(x, weight), weight, CHOSEN).view(*x.shape[:-1], weight.out_features)
 
 
 def time_candidates(seconds: float) -> list[float]:

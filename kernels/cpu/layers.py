@@ -18,7 +18,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     out = empty(*shape)
     total = empty(*shape)
     try:
-        _add_rms_norm(shape[0], x, residual, weight, eps, out, total)
+        _add_rms_norm(shape[0] if shape else 0, x, residual, weight, eps, out, total)
     except Unfit:
         check_types(x, residual, weight)
         return reference.add_rms_norm(x, residual, weight, eps)

@@ -87,21 +87,17 @@ def multiply(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
         num_tasks = cdiv(out_features, WIDTH * walk.streams)
     else:
         num_tasks = cdiv(num_tokens, TOKENS_AT_ONCE) * cdiv(out_features, WIDTH)
-    try:
-        PRODUCTS[panels.dtype](num_tasks, x, panels, out, *walk)
-    except Unfit:
-        return _multiply_any(x, weight, walk)
+    PRODUCTS[panels.dtype](num_tasks, x, panels, out, *walk)
     return out
 
 
-def _multiply_any(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
-    """The reference cannot read a packed weight, so `x` is made to fit the kernel."""
+def as_rows(x: Tensor, weight: Packed) -> Tensor:
+    """The reference cannot read a packed weight, so an unfit `x` is made to fit the kernel."""
     in_features = weight.panels.shape[1]
     if x.shape[-1] != in_features:
         raise ValueError(f"A layer of {in_features} inputs was given the shape {list(x.shape)}.")
     check_types(x)
-    rows = empty(*x.shape).copy_(x).view(-1, in_features)
-    return multiply(rows, weight, walk).view(*x.shape[:-1], weight.out_features)
+    return empty(*x.shape).copy_(x).view(-1, in_features)
 
 
 @helper

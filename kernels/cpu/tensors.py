@@ -89,7 +89,9 @@ def _as_array(kind: TensorType, tensor: Any, entry: Any) -> Any:
     tensor_class = entry.pyapi.get_c_object("TensorClass")
     is_tensor = call(builder, "PyObject_IsInstance", I32, [tensor, tensor_class])
     with builder.if_then(equal(is_tensor, 1)):
-        call(builder, "describe_tensor", I32, [tensor, described])
+        status = call(builder, "describe_tensor", I32, [tensor, described])
+        with builder.if_then(builder.not_(equal(status, 0))):
+            builder.store(DL_TENSOR(None), described)
     fields = cgutils.unpack_tuple(builder, builder.load(described), len(DL_TENSOR))
     address, device, _, ndim, code, bits, _, sizes, steps, offset = fields
     conditions = [
@@ -104,8 +106,11 @@ def _as_array(kind: TensorType, tensor: Any, entry: Any) -> Any:
     with builder.if_then(builder.load(fits)):
         shape = [builder.load(builder.gep(sizes, [I32(dim)])) for dim in range(kind.ndim)]
         strides = [builder.load(builder.gep(steps, [I32(dim)])) for dim in range(kind.ndim)]
+        is_empty = equal(reduce(builder.mul, shape), 0)
+        has_memory = builder.or_(is_empty, builder.not_(equal(address, 0)))  # a subclass may not
+        builder.store(has_memory, fits)
         if kind.is_c_contig:
-            builder.store(_is_contiguous(builder, shape, strides), fits)
+            builder.store(builder.and_(has_memory, _is_contiguous(builder, shape, strides)), fits)
         itemsize = I64(kind.dtype.bitwidth // 8)
         entry.context.populate_array(
             array,

@@ -32,7 +32,9 @@ class Weight:
             part = torch.empty(shape, device="meta")[shards[name]]
             self.rows[name] = slice(num_rows, num_rows + len(part))
             num_rows += len(part)
-        self.data = torch.empty(num_rows, *part.shape[1:], dtype=dtype, device="meta")
+        self.shape = num_rows, *part.shape[1:]
+        self.dtype = dtype
+        self.data = torch.empty(self.shape, dtype=dtype, device="meta")
 
     def load(self, name: str, tensor: Tensor) -> None:
         """Copy one tensor in. On a GPU that is in place, so captured graphs stay valid."""
@@ -55,11 +57,13 @@ class Weight:
         return self.data.nbytes
 
     def _allocate(self, device: torch.device | str) -> None:
-        self.data = torch.empty(self.data.shape, dtype=self.data.dtype, device=device)
+        self.data = torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
 class Linear(Weight):
     """x @ weight.T + bias, with any LoRA adapters added, summed over the ranks if it is split."""
+
+    matrix: Matrix  # the weight as the back end multiplies by it: a Tensor, or a packed form
 
     def __init__(
         self,
@@ -74,7 +78,6 @@ class Linear(Weight):
         self.kernels = kernels
         self.bias = bias
         self.all_reduce = all_reduce
-        self.packed: Matrix | None = None  # the back end's own form, which then replaces `data`
         self.lora: tuple[Tensor, Tensor] | None = None  # A and B of every adapter: see lora.py
 
     def __call__(self, x: Tensor, lora_slots: Tensor | None = None) -> Tensor:
@@ -93,26 +96,27 @@ class Linear(Weight):
         """These rows of the matrix, packed or not. An embedding table has a row for each token."""
         return self.kernels.embed(indices, self.matrix)
 
-    @property
-    def matrix(self) -> Matrix:
-        return self.data if self.packed is None else self.packed
-
     def load(self, name: str, tensor: Tensor) -> None:
-        if self.packed is not None:  # a packed weight cannot be changed in part
+        if self.is_packed:  # it cannot be changed in part
             self.release()
         super().load(name, tensor)
         if not self.missing:
-            self.packed = self.kernels.pack(self.data)
-            if self.packed is not None:
-                self._allocate("meta")
+            self.matrix = self.kernels.pack(self.data)
 
-    def move(self, device: torch.device) -> None:
-        if self.packed is None:  # only a CPU packs, so a packed weight has nowhere to go
-            super().move(device)
+    @property
+    def is_packed(self) -> bool:
+        return not isinstance(self.matrix, Tensor)
 
-    def release(self) -> None:
-        super().release()
-        self.packed = None
+    @property
+    def data(self) -> Tensor:
+        """The weight as a tensor. This undoes any packing, so that a change to it takes effect."""
+        if not isinstance(self.matrix, Tensor):
+            self.matrix = self.look_up(torch.arange(self.shape[0], device="cpu"))
+        return self.matrix
+
+    @data.setter
+    def data(self, tensor: Tensor) -> None:
+        self.matrix = tensor
 
     @property
     def nbytes(self) -> int:

@@ -14,9 +14,9 @@ from nanoserve.runner.linear import Linear
 
 def allocate_slots(projections: list[Linear], config: EngineConfig) -> None:
     for linear in projections:
-        out_features, in_features = linear.data.shape
+        out_features, in_features = linear.shape
         fused_lora_rank = config.max_lora_rank * len(linear.shapes)
-        like = torch.empty(0, dtype=linear.data.dtype, device=config.device)
+        like = torch.empty(0, dtype=linear.dtype, device=config.device)
         a = like.new_zeros(config.max_loras, fused_lora_rank, in_features)
         b = like.new_zeros(config.max_loras, fused_lora_rank, out_features)
         linear.lora = a, b

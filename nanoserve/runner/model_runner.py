@@ -13,6 +13,8 @@ from nanoserve.runner.decoder import Decoder, KVCache
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.runner.weights import Weights
 
+FRESH_FROM = 2**26  # bytes. A CPU gets this much as fresh pages: zeros, and free until written.
+
 
 class ModelRunner:
     def __init__(self, config: EngineConfig, model_config: ModelConfig, tp_rank: int) -> None:
@@ -56,6 +58,9 @@ class ModelRunner:
         shape = len(self.decoder.layers), num_blocks, *self.block_shape
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         keys, values = self.kernels.new_cache(shape, like)
+        if self.device.type != "cpu" or keys.nbytes < FRESH_FROM:
+            keys.zero_()  # no kernel needs this, but a line that you add may read a whole layer
+            values.zero_()
         self.cache = list(zip(keys, values))
 
     def drop_cache(self) -> None:

@@ -113,13 +113,18 @@ class Weights:
     # Start-up, sleep and waking move them with these.
 
     def place(self, device: torch.device) -> None:
-        for weight in self.all:
+        for weight in self._unpacked():
             weight.move(device)
 
     def offload(self) -> None:
-        for weight in self.all:
+        for weight in self._unpacked():
             if not weight.data.is_meta:
                 weight.move(torch.device("cpu"))
+
+    def _unpacked(self) -> list[Weight]:
+        """Only a CPU packs, so a packed weight has nowhere to move to."""
+        packed = {weight for weight in self.all if isinstance(weight, Linear) and weight.is_packed}
+        return [weight for weight in self.all if weight not in packed]
 
     def drop(self) -> None:
         self.update = Update()

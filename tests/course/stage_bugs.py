@@ -1,6 +1,7 @@
 """Bugs that a student might well make, and other ways that are just as right, for test_stages.py.
 
-Each is an edit of the engine's own code. A bug names the test that has to catch it.
+Each is an edit of the engine's own code. A bug names the test that has to catch it. An edit
+whose line has been rewritten is left out, as long as each stage still has a bug.
 """
 
 from typing import NamedTuple
@@ -30,8 +31,8 @@ BUGS = {
         Edit(REFERENCE, "    x = x.float()\n", "", "test_rms_norm_in_fp16"),
         Edit(
             DECODER,
-            "x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm",
-            "x, _ = kernels.add_rms_norm(x, residual, layer.mlp_norm",
+            "(x, residual, layer.mlp_norm",
+            "(x, 0 * residual, layer.mlp_norm",
             "test_forward",
         ),
         Edit(DECODER, "torch.zeros_like(x)", "torch.zeros(x.shape)", "test_logits_are_fp32"),

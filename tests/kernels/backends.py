@@ -9,11 +9,5 @@ from tests.tiny import DEVICE
 
 
 def named_backend(name):
-    """Its `pack` always gives something that `linear` takes."""
     backend = load_backend(name, torch.device(DEVICE))
-
-    def pack(weight):
-        packed = backend.pack(weight)
-        return weight if packed is None else packed
-
-    return SimpleNamespace(**vars(backend) | {"name": name, "pack": pack})
+    return SimpleNamespace(**vars(backend), name=name)

@@ -154,12 +154,29 @@ def test_another_shape_gives_what_pytorch_gives_or_an_error(kernels, name):
             assert_same(actual, expected)
 
 
-@pytest.mark.parametrize("shape", [(HIDDEN,), (1, HIDDEN), (5, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(HIDDEN,), (1, HIDDEN), (5, 1), ()], ids=str)
 def test_an_activation_is_broadcast_against_the_residual(kernels, shape):
     """As after `x = x.mean(0)`, which is how a layer is ablated."""
     changes = {"x": lambda x: x.flatten()[: torch.Size(shape).numel()].view(shape)}
     expected = outcome("add_rms_norm", named_backend("torch"), 5, changes)
     assert_same(outcome("add_rms_norm", kernels, 5, changes), expected)
+
+
+@pytest.mark.parametrize("kernels", [NUMBA], indirect=True)
+def test_a_tensor_without_memory_is_never_read(kernels):
+    changes = {"x": lambda x: torch._efficientzerotensor(x.shape)}
+    expected = outcome("add_rms_norm", kernels, 5, {"x": torch.zeros_like})
+    assert_same(outcome("add_rms_norm", kernels, 5, changes), expected)
+
+
+@pytest.mark.parametrize("kernels", [TRITON], indirect=True)
+def test_nothing_is_written_past_a_cache_that_was_cut_short(kernels):
+    """Attention then refuses that cache, since it is not the one that was planned for."""
+    arguments = arguments_of("rope_and_write_kv", kernels, 9)
+    keys, values = arguments["keys"], arguments["values"]
+    beyond = keys[1:].clone()
+    kernels.rope_and_write_kv(**arguments | {"keys": keys[:1], "values": values[:1]})
+    assert keys[1:].equal(beyond)
 
 
 # Triton's back end leaves the products to PyTorch, and its activation takes any floats.

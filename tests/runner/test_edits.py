@@ -95,9 +95,8 @@ def run(tmp_path_factory):
     def run(backend, decoder_class):
         runner = runners[backend]
         runner.decoder.__class__ = decoder_class
-        with torch.inference_mode():  # a line may have changed these in place
-            for keys, values in runner.cache:
-                keys.zero_(), values.zero_()
+        engines[backend].sleep()  # a line may have changed the cache or the weights in place
+        engines[backend].wake_up()
         engines[backend].reload_weights()
         logits[backend].clear()
         return tiny.tokens(engines[backend], PROMPTS, tiny.greedy(3)), torch.cat(logits[backend])
@@ -144,3 +143,38 @@ def test_the_norms_and_the_cache_are_tensors_and_a_row_can_be_read(folder):
     assert runner.decoder.norm.data.equal(model.norm.weight)
     assert runner.decoder.embedding.look_up(torch.tensor(42)).equal(model.embed_tokens.weight[42])
     assert all(type(tensor) is torch.Tensor for layer in runner.cache for tensor in layer)
+
+
+MATRIX_LINES = {
+    "a logit lens": lambda model, x: x + (x @ model.lm_head.data.T)[:, : x.shape[1]],
+    "steering": lambda model, x: x.add_(model.embedding.data[7]),
+    "an ablation in place": lambda model, x: (model.layers[1].down.data.zero_(), x)[1],
+    "a new matrix": lambda model, x: setattr(model.layers[1].out, "data", torch.eye(64)) or x,
+}
+
+
+@pytest.mark.parametrize("line", MATRIX_LINES.values(), ids=MATRIX_LINES)
+def test_a_packed_matrix_can_be_read_and_changed(run, line):
+    class Edited(decoder.Decoder):
+        def forward(self, *arguments):
+            return line(self, super().forward(*arguments))
+
+    _, expected = run("torch", Edited)
+    assert not torch.allclose(expected, run("torch", decoder.Decoder)[1], atol=0.01)
+    torch.testing.assert_close(run("numba", Edited)[1], expected, atol=1e-4, rtol=0)
+
+
+def test_the_engine_itself_never_unpacks_a_matrix(folder, adapters):
+    llm = tiny.engine(folder, enable_lora=True)
+    llm.sleep(), llm.wake_up()
+    tiny.tokens(llm, PROMPTS, tiny.greedy(2, prompt_logprobs=1), adapters[0])
+    runner = llm.engine.worker.runner
+    assert all(each.is_packed for each in [runner.decoder.lm_head, *runner.weights.projections])
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_a_new_cache_holds_no_garbage(folder, backend, monkeypatch):
+    llm = tiny.engine(folder, backend=backend, num_kv_blocks=4)
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_ones)
+    llm.engine.worker.runner.allocate_cache(4)
+    assert not any(tensor.any() for layer in llm.engine.worker.runner.cache for tensor in layer)

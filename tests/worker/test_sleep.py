@@ -62,14 +62,13 @@ def test_level_2_holds_no_tensor_of_any_size(pair, backend):
     llm = tiny.engine(pair[0], enable_lora=True, backend=backend)
     runner = llm.engine.worker.runner
     tensors = [*runner.cache[0], *runner.weights.projections[0].lora]
-    tensors += [weight.data for weight in runner.weights.all if not weight.data.is_meta]
-    if backend == "numba":
-        tensors += [linear.packed.panels for linear in runner.weights.projections]
+    for weight in runner.weights.all:
+        tensors.append(weight.matrix.panels if getattr(weight, "is_packed", False) else weight.data)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     del tensors
     llm.sleep(level=2)
     assert not any(storage() is not None for storage in storages)
-    assert all(linear.packed is None for linear in runner.weights.projections)
+    assert not any(linear.is_packed for linear in runner.weights.projections)
 
 
 @pytest.mark.parametrize("stage", [(warmup, "place_weights"), (warmup, "run_sampler")])

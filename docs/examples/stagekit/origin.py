@@ -17,12 +17,13 @@ def version(project: Path) -> str:
 
 
 def commit(project: Path) -> str | None:
-    """None if the project is not a clone, or git is missing."""
-    command = ["git", f"--git-dir={project / '.git'}", "rev-parse", "--short", "HEAD"]
+    """It ends in "-dirty" if some change is not committed. None outside a clone."""
+    command = ["git", "--git-dir=.git", "describe", "--always", "--dirty", "--exclude=*"]
     try:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        done = subprocess.run(command, cwd=project, capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return None
+    return done.stdout.strip()
 
 
 def fingerprints(project: Path) -> dict[str, str]:
@@ -63,5 +64,5 @@ def check_version(copy: Path, record: Record, original: Path) -> None:
             f"{copy} was made from {made_from(record)}, and this is {version(original)}. It has "
             f"to borrow from a clone at {record.commit or record.version}: put that clone's "
             f'folder under "original" in its {RECORD}, and run this command from that clone. '
-            "docs/changelog.md has the steps."
+            '"What is borrowed" in docs/stages.md has the steps, and docs/changelog.md the reason.'
         )
