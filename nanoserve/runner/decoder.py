@@ -4,7 +4,6 @@ Every value here is an ordinary tensor, on every back end. So any line of PyTorc
 two of these lines: add a vector to `x`, clamp it, or print its norm.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from nanoserve.kernels.backend import Backend
 from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.runner.forward_batch import ForwardBatch
+from nanoserve.runner.frequencies import rope_frequencies
 from nanoserve.runner.weights import Weights
 
 KVCache = list[tuple[Tensor, Tensor]]  # each layer's keys and values
@@ -143,18 +143,3 @@ class Decoder:
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """From [num_logits_rows, hidden_size] to [num_logits_rows, vocab_size], in fp32."""
         return self.lm_head(hidden).float()
-
-
-def rope_frequencies(model_config: ModelConfig) -> Tensor:
-    """Radians per position, [head_dim]. The first half is negated, which gives sin its sign."""
-    rope = model_config.rope
-    exponents = torch.arange(0, model_config.head_dim, 2).float() / model_config.head_dim
-    plain = 1 / rope["rope_theta"] ** exponents
-    scaled = plain / rope.get("factor", 1)
-    if "low_freq_factor" in rope:  # llama3 slows only the dimensions that seldom came full circle
-        turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
-        low = rope["low_freq_factor"]
-        high = rope["high_freq_factor"]
-        share_of_plain = ((turns - low) / (high - low)).clamp(0, 1)
-        scaled = scaled.lerp(plain, share_of_plain)
-    return torch.cat([-scaled, scaled])
