@@ -35,7 +35,12 @@ BUGS = {
             "(x, 0 * residual, layer.mlp_norm",
             "test_forward",
         ),
-        Edit(DECODER, "torch.zeros_like(x)", "torch.zeros(x.shape)", "test_logits_are_fp32"),
+        Edit(
+            DECODER,
+            "self.kernels.silu_and_mul(x)",
+            "torch.nn.functional.silu(x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]",
+            "test_the_back_end_is_used",
+        ),
     ],
     2: [
         Edit(

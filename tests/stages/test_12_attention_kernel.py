@@ -164,6 +164,7 @@ def test_a_block_beyond_element_2_to_the_31(tmp_path):
     keys[far], values[far] = step.keys[table[0, 0]], step.values[table[0, 0]]
     given(f"the sequence's block is then moved to number {far:,}")
     table[0, 0] = far
+    step.for_the_plan["keys"] = keys
     attend(step._replace(keys=keys, values=values))
 
 
