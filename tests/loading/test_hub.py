@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 import huggingface_hub
 import pytest
 
+from nanoserve.loading.hub import _hub_status
 from tests import tiny
 
 PROMPT, GREEDY = tiny.prompt(9), tiny.greedy(8)
@@ -38,7 +39,9 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", hf_hub_download)
     monkeypatch.setattr("huggingface_hub.model_info", lambda name, timeout: True)
-    return branches
+    _hub_status.cache_clear()  # it keeps what another test's hub said for up to a minute
+    yield branches
+    _hub_status.cache_clear()
 
 
 def test_a_reload_keeps_to_the_revision_that_the_engine_started_with(hub, tmp_path):
