@@ -14,7 +14,7 @@ import pytest
 import tests.stages  # noqa: F401 (it makes stagekit importable)
 
 # isort: split
-from stagekit import Refusal, copying, source
+from stagekit import Refusal, copying, progress, source
 from stagekit.catalogue import (
     BLOCK_POOL,
     SCHEDULER,
@@ -338,6 +338,16 @@ def test_an_original_that_has_changed_is_told_of_in_one_line(tmp_path):
     (line,) = [line for line in said.splitlines() if "has changed" in line]
     assert f"nanoserve {nanoserve.__version__}" in line and "linear.py and 2 more" in line
     assert line in python(copy, "-m", "pytest", numbered([3])[0].tests).stdout
+
+
+@pytest.mark.parametrize("stages", [["1", 3], [None], [99], 3], ids=str)
+def test_a_record_that_names_no_real_stage_is_refused(tmp_path, stages):
+    """Or that stage would pass for one that was given."""
+    shutil.copy(tiny.ROOT / "tests/formats/stages_v1.json", tmp_path / "stages.json")
+    assert progress.read_record(tmp_path).stages == [1, 3]
+    tiny.edit_json(tmp_path / "stages.json", stages=stages)
+    with pytest.raises(Refusal, match="stages.json is damaged"):
+        progress.read_record(tmp_path)
 
 
 def test_a_teacher_is_told_what_a_copy_of_the_first_release_needs(tmp_path):

@@ -34,7 +34,10 @@ def write_record(folder: Path, record: Record) -> None:
 
 def read_record(folder: Path = ROOT) -> Record:
     try:
-        return Record(**json.loads((folder / RECORD).read_text(encoding="utf-8-sig")))
+        record = Record(**json.loads((folder / RECORD).read_text(encoding="utf-8-sig")))
+        if len(numbered(record.stages)) != len(set(record.stages)):
+            raise ValueError(f"{record.stages} are not all numbers of stages")
+        return record
     except (ValueError, TypeError) as error:
         raise Refusal(
             f"{folder / RECORD} is damaged ({error}). Mend it, or take that file from a new copy."
