@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels import interpreter, reference
+from nanoserve.refusals import BadValue
 
 LONGEST_DECODE = 16  # no back end treats more queries than this as a decode with its drafts
 
@@ -116,7 +117,7 @@ def _load_triton(device: torch.device) -> Backend:
     if device.type == "cpu":
         interpreter.start()
     elif device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
-        raise ValueError("Triton's interpreter is on. For a GPU, start without TRITON_INTERPRET.")
+        raise BadValue("Triton's interpreter is on. For a GPU, start without TRITON_INTERPRET.")
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # the default until Triton 3.10
     from nanoserve.kernels import triton_backend
 

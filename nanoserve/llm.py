@@ -15,11 +15,12 @@ from nanoserve.loading.hub import locate
 from nanoserve.loading.model_config import CONFIG_FILES, read_sampling_defaults
 from nanoserve.loading.prompts import Prompt
 from nanoserve.loading.tokenizer import Tokenizer
-from nanoserve.options.checks import check, check_list, check_names, naming
+from nanoserve.options.checks import check, check_list, check_names
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.outputs import RequestOutput, Stats
 from nanoserve.options.sampling_params import SamplingParams
+from nanoserve.refusals import BadType, BadValue, naming
 from nanoserve.worker import reload, sleep
 from nanoserve.worker.tp_worker import TpModelWorker
 
@@ -101,9 +102,9 @@ class LLM:
         process = self.engine.input_processor.process
         parent = process("0", prompt, sampling_params, lora_request, streamed=True)
         if len(parent.completions) > 1:
-            raise ValueError("stream yields one text, so n must be 1. Use generate for more.")
+            raise BadValue("stream yields one text, so n must be 1. Use generate for more.")
         if sampling_params is not None and not sampling_params.detokenize:
-            raise ValueError("stream yields text. Drop detokenize=False.")
+            raise BadValue("stream yields text. Drop detokenize=False.")
         return self._pieces(parent)
 
     def _pieces(self, parent: ParentRequest) -> Iterator[str]:
@@ -151,7 +152,7 @@ class LLM:
             return
         pairs = list(weights.items() if isinstance(weights, Mapping) else weights)
         if not pairs or not all(isinstance(pair, tuple | list) for pair in pairs):
-            raise TypeError("Give one or more (name, tensor) pairs, as from named_parameters().")
+            raise BadType("Give one or more (name, tensor) pairs, as from named_parameters().")
         held = self.engine.worker.runner.weights
         tensors = reload.check_tensors(held, dict(pairs))
         if self.engine.ranks:  # they are about to be pickled
@@ -200,5 +201,5 @@ def _one_each(name: str, value: Any, count: int) -> Any:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} items for {count} prompts. Give one for each.")
+        raise BadValue(f"{name} has {len(value)} items for {count} prompts. Give one for each.")
     return value

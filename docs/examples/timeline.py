@@ -55,14 +55,14 @@ def record(own: argparse.Namespace, others: list[str]) -> int:
     sys.path.insert(0, str(ROOT))
     from steps import page, plan, play
 
-    from nanoserve import LLM
+    from nanoserve import LLM, BadInput
     from nanoserve.cli.results import harmless
 
     try:
         wanted = plan.read(own, others)
         llm = LLM(**wanted.engine_options)
         arrivals = plan.make_requests(wanted, llm)
-    except (ValueError, OSError) as error:
+    except BadInput as error:
         print("error:", harmless(" ".join(str(error).split())), file=sys.stderr)
         return 2
 

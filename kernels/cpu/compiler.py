@@ -17,6 +17,7 @@ import numba
 
 from nanoserve.interrupts import deferred_interrupt
 from nanoserve.kernels import noise
+from nanoserve.refusals import BadValue
 
 # Sums may be reordered, which lets loops use vector instructions. Infinity and NaN keep their
 # meaning, unlike with fastmath=True. And a division does not stop to check for zero.
@@ -32,7 +33,7 @@ _SOURCES = [*sorted(Path(__file__).parent.glob("[!.]*.py")), Path(noise.__file__
 _SOURCE_TEXT = b"".join(path.read_bytes() for path in _SOURCES)
 
 if numba.config.DISABLE_JIT:
-    raise ValueError("NUMBA_DISABLE_JIT is set. To debug in plain Python, use backend='torch'.")
+    raise BadValue("NUMBA_DISABLE_JIT is set. To debug in plain Python, use backend='torch'.")
 
 # Marks a function that only kernels call. It is compiled afresh for each constant that it is given.
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
@@ -56,7 +57,7 @@ def kernel(signature: str | tuple, parallel: bool = False) -> Callable[[Callable
                 compiled.compile(signature)
             except (EOFError, pickle.UnpicklingError):
                 folder = compiled.stats.cache_path
-                raise ValueError(f"Numba's cache is damaged. Delete the folder {folder}") from None
+                raise BadValue(f"Numba's cache is damaged. Delete the folder {folder}") from None
         if compiled.stats.cache_misses:
             _say_once(NOTICE)
         compiled.disable_compile()

@@ -11,13 +11,14 @@ from nanoserve.interrupts import deferred_interrupt
 from nanoserve.llm import LLM
 from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.sampling_params import SamplingParams
+from nanoserve.refusals import BadInput, BadValue
 
 
 def prompt_of(given: str | list, llm: LLM, args: Namespace) -> Any:
     """What the engine is given for a text, or for messages."""
     if args.raw:
         if args.system is not None or not isinstance(given, str):
-            raise ValueError('"messages" and --system need the chat template. Drop --raw.')
+            raise BadValue('"messages" and --system need the chat template. Drop --raw.')
         return given
     messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if args.system is not None:
@@ -38,7 +39,7 @@ def converse(llm: LLM, params: SamplingParams, lora: LoRARequest | None, args: N
                 continue
             prompt = prompt_of([*history, question], llm, args)
             if len(prompt["prompt_token_ids"]) >= context:
-                raise ValueError(
+                raise BadValue(
                     f"With that line, the conversation outgrows the context of {context:,} tokens. "
                     "Say less, or press Ctrl-D and start another."
                 )
@@ -53,7 +54,7 @@ def converse(llm: LLM, params: SamplingParams, lora: LoRARequest | None, args: N
         except KeyboardInterrupt:  # what was said until now stays in the history
             llm.engine.abort_request("turn")
             print("\n[stopped; Ctrl-D ends the conversation]", file=sys.stderr)
-        except ValueError as error:
+        except BadInput as error:
             print("error:", harmless(str(error)), file=sys.stderr)
 
 

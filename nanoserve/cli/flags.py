@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 from nanoserve.cli import json_file
 from nanoserve.cli.text_file import read_text
-from nanoserve.options.checks import kind_of, naming
+from nanoserve.options.checks import kind_of
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
+from nanoserve.refusals import BadValue, naming
 
 # Where the command differs from the library: it should give a whole, sensible answer.
 DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}
@@ -20,7 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see --help)")
+        raise BadValue(f"{message} (see --help)")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -104,7 +105,7 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     options = _pick(args, SamplingParams)
     del options["seed"]
     if args.output is None and (args.logprobs is not None or args.prompt_logprobs is not None):
-        raise ValueError("logprobs are written only as JSON Lines. Add --output FILE.")
+        raise BadValue("logprobs are written only as JSON Lines. Add --output FILE.")
     schema = args.json_schema
     if schema and not schema.startswith("{"):
         schema = read_text(schema)
@@ -130,7 +131,7 @@ def with_own_options(
         params = dataclasses.replace(params, **options)
         wants_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
         if args.output is None and (wants_logprobs or not params.detokenize):
-            raise ValueError("logprobs and token ids are written only as JSON Lines. Add --output.")
+            raise BadValue("logprobs and token ids are written only as JSON Lines. Add --output.")
     return params
 
 

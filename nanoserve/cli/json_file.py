@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from nanoserve.options.checks import check, naming
+from nanoserve.options.checks import check
+from nanoserve.refusals import BadValue, naming
 
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
@@ -38,7 +39,7 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
         value, end = DECODER.raw_decode(text, start)
         json.dumps(value)  # it has to go out again, and may be nested too deeply for that
     except (ValueError, RecursionError) as error:
-        raise ValueError(f'not JSON ({error}). Put one {{"prompt": "..."}} on a line.') from None
+        raise BadValue(f'not JSON ({error}). Put one {{"prompt": "..."}} on a line.') from None
     return value, end
 
 
@@ -47,4 +48,4 @@ def parse(text: str) -> Any:
     try:
         return DECODER.decode(text)
     except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
+        raise BadValue("the JSON is nested too deeply") from None

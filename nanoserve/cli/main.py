@@ -20,9 +20,9 @@ from nanoserve.cli.text_file import read_text
 from nanoserve.cli.trace import tracing
 from nanoserve.engine.engine import Engine
 from nanoserve.llm import LLM
-from nanoserve.options.checks import naming
 from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.sampling_params import SamplingParams
+from nanoserve.refusals import BadInput, BadValue, naming
 
 STDIN = 0  # as a file descriptor
 
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
     except BrokenPipeError:
         silence(sys.stdout)
         return 141
-    except (ValueError, TypeError, OSError, OutputError) as error:
+    except (BadInput, OSError, OutputError) as error:
         one_line = " ".join(str(error).split())
         print("error:", harmless(one_line), file=sys.stderr)
         return 3 if isinstance(error, OutputError) else 2
@@ -80,25 +80,25 @@ def open_output(name: str | None) -> AbstractContextManager[TextIO]:
 def refuse_conflicts(args: Namespace) -> None:
     inputs = args.prompts, args.input, args.input_format, args.input_encoding, args.prompt_key
     if args.chat and (any(inputs) or args.output or args.raw or args.n > 1):
-        raise ValueError("--chat takes what you type. Drop prompts, --input, --output, --raw, --n.")
+        raise BadValue("--chat takes what you type. Drop prompts, --input, --output, --raw, --n.")
     if args.trace and args.output and os.path.realpath(args.trace) == os.path.realpath(args.output):
-        raise ValueError("--trace would overwrite --output. Choose another file.")
+        raise BadValue("--trace would overwrite --output. Choose another file.")
     for flag, target in ("--output", args.output), ("--trace", args.trace):
         if target is None or not os.path.isfile(target):
             continue
         for source in args.input, args.json_schema, STDIN:
             if source is not None and os.path.isfile(source) and os.path.samefile(source, target):
-                raise ValueError(f"{flag} would overwrite the input. Choose another file.")
+                raise BadValue(f"{flag} would overwrite the input. Choose another file.")
 
 
 def gather_records(args: Namespace) -> list[Record]:
     if args.input is not None:
         if args.prompts:
-            raise ValueError("Give prompts as arguments or with --input, not both.")
+            raise BadValue("Give prompts as arguments or with --input, not both.")
         text = read_text(args.input, args.input_encoding or "utf-8")
         records = read_records(args.input, text, args.input_format, args.prompt_key)
     elif args.input_format or args.input_encoding or args.prompt_key:
-        raise ValueError(
+        raise BadValue(
             "--input-format, --input-encoding and --prompt-key describe --input. Add --input FILE, "
             "or --input -."
         )
@@ -107,7 +107,7 @@ def gather_records(args: Namespace) -> list[Record]:
         for number, prompt in enumerate(args.prompts or piped_prompts(), start=1):
             records.append(Record(f"prompt {number}", {"prompt": prompt}, prompt))
     if not records:
-        raise ValueError("There is no prompt. Give an argument, a pipe or --input, or use --chat.")
+        raise BadValue("There is no prompt. Give an argument, a pipe or --input, or use --chat.")
     return records
 
 

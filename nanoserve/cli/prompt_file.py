@@ -10,10 +10,11 @@ from typing import Any
 from nanoserve.cli import json_file, table_file
 from nanoserve.cli.text_file import BOM
 from nanoserve.loading.messages import SHAPE
-from nanoserve.options.checks import check, naming
+from nanoserve.options.checks import check
 from nanoserve.options.engine_config import log
 from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.options.vllm_only import VLLM_ONLY
+from nanoserve.refusals import BadType, BadValue, naming
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 SHAPES = f'A line is {{"prompt": "Hi"}} or {{"messages": {SHAPE}}}.'
@@ -49,14 +50,14 @@ def read_records(name: str, text: str, form: str | None, prompt_key: str | None)
             return _with_warnings([_from_row(*row, key) for row in rows])
         problem = f"{name} has no column {key!r}, only {_listed(table_file.likely_columns(text))}"
         if form or prompt_key:
-            raise ValueError(f"{problem}. Name one of them with --prompt-key.")
+            raise BadValue(f"{problem}. Name one of them with --prompt-key.")
         log.warning(
             "%s, so each line is a prompt. Name a column with --prompt-key, or confirm this with "
             "--input-format text.",
             problem,
         )
     elif prompt_key is not None:
-        raise ValueError(f"--prompt-key needs keys, and {name} is text. Add --input-format.")
+        raise BadValue(f"--prompt-key needs keys, and {name} is text. Add --input-format.")
     return _from_lines(name, text)
 
 
@@ -82,9 +83,9 @@ def _from_object(place: str, fields: dict[str, Any], prompt_key: str | None) -> 
         keys = [prompt_key] if prompt_key else ["prompt", "messages"]
         given = [key for key in keys if fields.get(key) is not None]
         if len(given) > 1:
-            raise ValueError('give either "prompt" or "messages", not both.')
+            raise BadValue('give either "prompt" or "messages", not both.')
         if not given:
-            raise ValueError(
+            raise BadValue(
                 f"{' or '.join(map(repr, keys))} is missing or null. The keys here are "
                 f"{_listed(fields)}: name the prompt's with --prompt-key. {SHAPES}"
             )
@@ -95,7 +96,7 @@ def _from_object(place: str, fields: dict[str, Any], prompt_key: str | None) -> 
             isinstance(m, dict) and "role" in m for m in prompt
         )
         if not is_text and not is_chat:
-            raise TypeError(f"{key} is {show(prompt)}. {SHAPES}")
+            raise BadType(f"{key} is {show(prompt)}. {SHAPES}")
         options = fields.get(OPTIONS_KEY)
         return Record(
             place, fields, prompt, {} if options is None else check(OPTIONS_KEY, options, dict)
@@ -108,7 +109,7 @@ def _from_row(place: str, row: dict[str, str], prompt_key: str) -> Record:
         if column not in row:
             column = next(name for name in row if table_file.is_same_name(name, prompt_key))
         if not row[column].strip():
-            raise ValueError(f"the cell under {column!r} is empty. Fill it, or delete the row.")
+            raise BadValue(f"the cell under {column!r} is empty. Fill it, or delete the row.")
         options = {}
         if row.get(OPTIONS_KEY, "").strip():
             with naming(OPTIONS_KEY):

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from nanoserve.options.engine_config import log
+from nanoserve.refusals import BadValue
 
 DELIMITERS = ",", ";", "\t", "|"
 NO_DELIMITER = "\x1f"  # for a table of one column, where a comma is only a comma
@@ -73,11 +74,11 @@ def read_rows(name: str, text: str, header: Header) -> list[tuple[str, dict[str,
         log.warning("%s: what is above the header, on line %d, is skipped.", name, header.num_lines)
     named = [column for column in header.columns if column]
     if len(set(named)) < len(named):
-        raise ValueError(f"{name}: two columns have the same name. Rename one of {named}.")
+        raise BadValue(f"{name}: two columns have the same name. Rename one of {named}.")
     csv.field_size_limit(2**31 - 1)
     try:
         return list(_rows(name, text, header, has_quoting=True))
-    except ValueError:
+    except BadValue:
         if header.delimiter != "\t":
             raise
     return list(_rows(name, text, header, has_quoting=False))  # TSV often has none
@@ -99,7 +100,7 @@ def _rows(
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise ValueError(
+            raise BadValue(
                 f'{place}: {error}. Put the cell in quotes, and write "" for each quote inside it.'
             ) from None
         if cells is None:
@@ -112,7 +113,7 @@ def _rows(
 
 def _name_cells(place: str, cells: list[str], columns: list[str]) -> dict[str, str]:
     if any(cell.strip() for cell in cells[len(columns) :]):
-        raise ValueError(
+        raise BadValue(
             f"{place} has {len(cells)} cells for {len(columns)} columns. Put a cell that contains "
             "the delimiter in quotes, or if this is no table, add --input-format text."
         )

@@ -8,6 +8,8 @@ import sys
 from contextlib import nullcontext, suppress
 from typing import BinaryIO
 
+from nanoserve.refusals import BadValue
+
 BOM = "\ufeff"
 MAX_PIPED_BYTES = 2**28  # a pipe or a device may have no end
 # UTF-32's marks begin with UTF-16's, so they are tried first.
@@ -31,7 +33,7 @@ def _read_to_the_end(name: str, file: BinaryIO) -> bytes:
             return file.read()
     data = file.read(MAX_PIPED_BYTES + 1)
     if len(data) > MAX_PIPED_BYTES:
-        raise ValueError(
+        raise BadValue(
             f"{name} has not ended after {MAX_PIPED_BYTES // 2**20} MiB. Save it to a file first."
         )
     return data
@@ -51,7 +53,7 @@ def decode(name: str, data: bytes, encoding: str) -> str:
         bad = len(text)
     if bad >= 0:
         line = _unix_lines(text[:bad]).count("\n") + 1
-        raise ValueError(
+        raise BadValue(
             f"{name}, line {line}: this is not {encoding.upper().removesuffix('-SIG')} text. Save "
             "the file as UTF-8, or for --input name its encoding, as in --input-encoding cp1252."
         )

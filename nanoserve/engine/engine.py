@@ -20,6 +20,7 @@ from nanoserve.options.engine_config import EngineConfig, log
 from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.outputs import RequestOutput, Stats
 from nanoserve.options.sampling_params import SamplingParams
+from nanoserve.refusals import BadValue
 from nanoserve.runner.sampler import Sampled
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.scheduler.scheduler import Scheduler
@@ -141,7 +142,7 @@ class Engine:
         parent = process(request_id, prompt, params, lora_request, streamed=True)
         with self.lock:
             if request_id in self.outbox.open:
-                raise ValueError(f"Request {request_id!r} has not finished. Use another id.")
+                raise BadValue(f"Request {request_id!r} has not finished. Use another id.")
             self.submit([parent])
             self.outbox.watch(parent)
 

@@ -15,6 +15,7 @@ from nanoserve.loading.hub import locate, read_json
 from nanoserve.options.checks import check
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import Adapter, LoRARequest
+from nanoserve.refusals import BadValue
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -37,7 +38,7 @@ class AdapterReader:
 
     def read(self, lora_request: LoRARequest) -> Adapter:
         if not self.config.enable_lora:
-            raise ValueError("A lora_request needs an engine that was made with enable_lora=True.")
+            raise BadValue("A lora_request needs an engine that was made with enable_lora=True.")
         check("lora_request", lora_request, LoRARequest)
         name = os.fspath(lora_request.lora_path)
         folder = Path(name).resolve() if os.path.isdir(name) else self._locate(name)
@@ -55,7 +56,7 @@ def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
     # A raw state dict also has the adapter's own name, as in lora_A.default.weight.
     tensors = {re.sub(r"(lora_[AB])\.\w+\.", r"\1.", name): saved[name] for name in saved}
     if len(tensors) < len(saved):
-        raise ValueError(f"{folder} holds several adapters. Save each with save_pretrained.")
+        raise BadValue(f"{folder} holds several adapters. Save each with save_pretrained.")
     dtype = getattr(torch, config.dtype)
     matrices = {}
     digest = hashlib.sha256()
@@ -69,21 +70,21 @@ def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
         b = tensors.pop(b_name).float()
         lora_rank = len(a)
         if lora_rank > config.max_lora_rank:
-            raise ValueError(
+            raise BadValue(
                 f"{folder} has rank {lora_rank}. Raise max_lora_rank from {config.max_lora_rank}."
             )
         if a.shape != (lora_rank, in_features) or b.shape != (out_features, lora_rank):
-            raise ValueError(f"{module} in {folder} has the wrong shape. Is it another model's?")
+            raise BadValue(f"{module} in {folder} has the wrong shape. Is it another model's?")
         divisor = lora_rank**0.5 if options.get("use_rslora") else lora_rank
         b = b * _alpha(options, module) / divisor
         for matrix in a, b:
             if not matrix.to(dtype).isfinite().all():  # it would reach other adapters' tokens
-                raise ValueError(f"{module} in {folder} is not finite. Use an earlier checkpoint.")
+                raise BadValue(f"{module} in {folder} is not finite. Use an earlier checkpoint.")
         matrices[name] = a.numpy().copy(), b.numpy()  # a copy outlives a change to the file
         digest.update(name.encode() + a.numpy().tobytes() + b.numpy().tobytes())
     _refuse_the_rest(folder, tensors, config)
     if not matrices:
-        raise ValueError(f"{folder} has no tensor for any of the model's seven projections.")
+        raise BadValue(f"{folder} has no tensor for any of the model's seven projections.")
     return Adapter(digest.digest(), matrices)
 
 
@@ -97,10 +98,10 @@ def _refuse_the_rest(folder: Path, tensors: dict[str, Tensor], config: EngineCon
         name = name.replace(".base_layer.", ".")
         base = checkpoint.get(name, checkpoint.get(other_names.get(name, name)))
         if base is None:
-            raise ValueError(f"{folder} has {name}. Adapt only the model's seven projections.")
+            raise BadValue(f"{folder} has {name}. Adapt only the model's seven projections.")
         if not saved.equal(base.to(saved.dtype)):
             cause = "as bias and modules_to_save do"
-            raise ValueError(f"{folder} changes {name}, {cause}. Only plain LoRA works: merge it.")
+            raise BadValue(f"{folder} changes {name}, {cause}. Only plain LoRA works: merge it.")
 
 
 def _read_options(folder: Path) -> dict[str, Any]:
@@ -112,7 +113,7 @@ def _read_options(folder: Path) -> dict[str, Any]:
         refused.append("init_lora_weights")
     if refused:
         setting = f"{refused[0]}={options[refused[0]]!r}"
-        raise ValueError(f"{folder} sets {setting}. Only plain LoRA works, so merge it.")
+        raise BadValue(f"{folder} sets {setting}. Only plain LoRA works, so merge it.")
     return options
 
 

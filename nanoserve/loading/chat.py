@@ -13,6 +13,7 @@ from jinja2 import Template, ext, sandbox
 from nanoserve.loading.messages import read_messages
 from nanoserve.options.checks import check
 from nanoserve.options.engine_config import log
+from nanoserve.refusals import BadValue
 
 TEMPLATE_FILES = "chat_template.jinja", "additional_chat_templates/*.jinja"
 DEVELOPER = "['\"]developer['\"]"
@@ -39,7 +40,7 @@ def choose_template(templates: dict[str, str], given: str | None, has_tools: boo
     if given is None:
         name = "tool_use" if has_tools and "tool_use" in templates else "default"
         if not templates.get(name):
-            raise ValueError(
+            raise BadValue(
                 "The chat template failed: the model has none. Give plain text in place of "
                 "messages, as `generate` and --raw do."
             )
@@ -48,7 +49,7 @@ def choose_template(templates: dict[str, str], given: str | None, has_tools: boo
     if given in templates:
         return templates[given]
     if "{" not in given:
-        raise ValueError(
+        raise BadValue(
             f"chat_template must be Jinja text or one of {sorted(templates)}, not {given!r}. If "
             "that is a file, read it first."
         )
@@ -64,7 +65,7 @@ def render(
     if any("tool_calls" in message for message in messages):
         messages = _as_the_template_wants(source, messages, variables)
     text = _render(source, messages, variables)
-    with suppress(ValueError):  # it may not take the changed conversations
+    with suppress(BadValue):  # it may not take the changed conversations
         _warn_of_what_is_dropped(source, messages, variables, text)
     return _cut_at_mark(text) if continue_final_message else text
 
@@ -74,9 +75,9 @@ def _as_the_template_wants(source: str, messages: list[dict], variables: dict) -
     emptied = [message | {"content": message["content"] or ""} for message in messages]
     try:
         with_none = _render(source, messages, variables)
-    except ValueError:
+    except BadValue:
         return emptied
-    with suppress(ValueError):
+    with suppress(BadValue):
         with_empty_text = _render(source, emptied, variables)
         if with_none.count("None") > with_empty_text.count("None"):  # the template has printed it
             return emptied
@@ -108,13 +109,13 @@ def _render(source: str, messages: list[dict], variables: dict[str, Any]) -> str
     try:
         return _compile(source).render(variables, messages=messages)
     except Exception as error:  # a template can fail in any way that Python can
-        raise ValueError(f"The chat template failed: {error}") from None
+        raise BadValue(f"The chat template failed: {error}") from None
 
 
 def _cut_at_mark(text: str) -> str:
     before, mark, after = text.rpartition(END_MARK.strip())
     if not mark:
-        raise ValueError("continue_final_message is set, but the template drops the last message.")
+        raise BadValue("continue_final_message is set, but the template drops the last message.")
     return before if after.startswith(" ") else before.rstrip()
 
 

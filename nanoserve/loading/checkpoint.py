@@ -14,6 +14,7 @@ from torch import Tensor
 from nanoserve.loading.hub import locate, read_json
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig, log
+from nanoserve.refusals import BadValue, MissingFile
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -32,14 +33,14 @@ def full_name(name: str) -> str:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """The file is mapped, not read: a tensor takes memory only once it is used."""
     if not path.is_file():
-        raise FileNotFoundError(
+        raise MissingFile(
             f"{path} is missing. Only safetensors weights are read, not .bin or GGUF: download it "
             "again, or convert the model with `save_pretrained`."
         )
     try:
         return {full_name(name): tensor for name, tensor in load_file(path).items()}
     except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or cut off ({error}). Download it again.") from None
+        raise BadValue(f"{path} is damaged or cut off ({error}). Download it again.") from None
 
 
 def read_checkpoint(config: EngineConfig) -> dict[str, Tensor]:
@@ -51,7 +52,7 @@ def read_checkpoint(config: EngineConfig) -> dict[str, Tensor]:
     shards = sorted({str(file) for file in weight_map.values()})
     for file in shards:
         if Path(file).name != file:
-            raise ValueError(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
+            raise BadValue(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
     folder = locate(config.model, [INDEX, *map(glob.escape, shards)], config.revision)
     tensors: dict[str, Tensor] = {}
     for file in shards:

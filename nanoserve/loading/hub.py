@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nanoserve.options.engine_config import EngineConfig
+from nanoserve.refusals import BadValue, MissingFile
 
 PATIENCE = 10  # seconds
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -25,10 +26,10 @@ def locate(name: str | os.PathLike, patterns: Sequence[str], revision: str | Non
     path = Path(name).expanduser()
     if path.is_dir():
         if revision is not None:
-            raise ValueError(f"{name} is a folder, and only a hub name has a revision. Drop it.")
+            raise BadValue(f"{name} is a folder, and only a hub name has a revision. Drop it.")
         return path
     if path.exists() or path.is_absolute() or str(name).startswith("."):
-        raise FileNotFoundError(f"{name} is not a folder. Give a folder or a hub name.")
+        raise MissingFile(f"{name} is not a folder. Give a folder or a hub name.")
     from huggingface_hub import snapshot_download, utils  # slow to import; a folder needs none
 
     class LateBar(utils.tqdm):  # a cached model shows no progress bar
@@ -45,7 +46,7 @@ def locate(name: str | os.PathLike, patterns: Sequence[str], revision: str | Non
     except Exception as error:  # the hub's errors share no base class
         first_line = str(error).strip().partition("\n")[0]
         cause = "It is silent." if is_silent else f"{type(error).__name__}: {first_line}"
-        raise FileNotFoundError(
+        raise MissingFile(
             f"{str(name)!r} is not a folder, and the Hugging Face hub did not supply it. Check the "
             "name, any revision and the network; for a gated model, accept its terms and run "
             f"`hf auth login`. ({cause})"
@@ -84,9 +85,9 @@ def pinned(config: EngineConfig, folder: Path) -> EngineConfig:
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not path.is_file():
         if required:
-            raise FileNotFoundError(f"{path} is missing. Give a folder in Hugging Face's format.")
+            raise MissingFile(f"{path} is missing. Give a folder in Hugging Face's format.")
         return {}
     try:
         return dict(json.loads(path.read_bytes()).items())  # from bytes, any BOM is understood
     except (ValueError, AttributeError) as error:
-        raise ValueError(f"{path} is not a JSON object ({error}). Mend or replace it.") from None
+        raise BadValue(f"{path} is not a JSON object ({error}). Mend or replace it.") from None

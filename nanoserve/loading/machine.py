@@ -17,6 +17,7 @@ from nanoserve.loading.model_config import CONFIG_FILES, ModelConfig, read_model
 from nanoserve.loading.tokenizer import TOKENIZER_FILES, Tokenizer, read_tokenizer
 from nanoserve.options.checks import check
 from nanoserve.options.engine_config import EngineConfig, log
+from nanoserve.refusals import BadValue
 
 
 def open_model(options: EngineConfig) -> tuple[EngineConfig, ModelConfig, Tokenizer | None]:
@@ -49,11 +50,11 @@ def _resolve_device(device: str, tp_size: int) -> str:
         return device
     match = re.fullmatch(r"cuda(?::(\d+))?", device)
     if not match:
-        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}.")
+        raise BadValue(f"device must be auto, cpu, cuda or cuda:N, not {device!r}.")
     first = int(match[1] or 0)
     ranks_here = min(tp_size, int(os.environ.get("LOCAL_WORLD_SIZE", tp_size)))
     if first + ranks_here > num_gpus:
-        raise ValueError(
+        raise BadValue(
             f"device={device!r} on {tp_size} rank(s) needs {first + ranks_here} CUDA device(s), "
             f"and PyTorch sees {num_gpus}. Use device='cpu', or check the driver and that torch is "
             "a CUDA build."
@@ -69,7 +70,7 @@ def _check_driver() -> None:
         if torch.cuda.is_available():
             return
     reason = str(caught[0].message).partition(". ")[0] if caught else "CUDA does not start"
-    raise ValueError(
+    raise BadValue(
         f"There is a GPU, but this torch, built for CUDA {torch.version.cuda}, cannot use it "
         f"({reason}). Update the NVIDIA driver, install a torch for an older CUDA, or use "
         "device='cpu'."
@@ -81,13 +82,13 @@ def _check_build_tools() -> None:
     way_out = "Install it, or use backend='torch'."
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(shutil.which(compiler) for compiler in compilers):
-        raise ValueError(
+        raise BadValue(
             f"Triton needs a C compiler on a GPU, and {compilers[0]} is missing. {way_out}"
         )
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's
     header = Path(sysconfig.get_paths(scheme)["include"], "Python.h")
     if not header.exists():
-        raise ValueError(f"Triton needs {header} on a GPU, which python3-dev provides. {way_out}")
+        raise BadValue(f"Triton needs {header} on a GPU, which python3-dev provides. {way_out}")
 
 
 def _has_bfloat16(device: str) -> bool:
@@ -122,14 +123,14 @@ def _resolve_backend(backend: str, device: str, dtype: str) -> str:
         log.warning("Triton, which is for Linux and WSL, is missing. The GPU will be slow.")
         backend = "torch"
     if backend == "triton" and not has_triton:
-        raise ValueError("backend='triton' needs Triton, which is for Linux. Use backend='auto'.")
+        raise BadValue("backend='triton' needs Triton, which is for Linux. Use backend='auto'.")
     if backend == "numba" and not numba_can:
-        raise ValueError(
+        raise BadValue(
             f"backend='numba' computes in float32 on a CPU, not in {dtype} on {device}. "
             "Use backend='auto', or device='cpu' with dtype='float32'."
         )
     if backend == "triton" and dtype == "bfloat16" and not _has_bfloat16(device):
-        raise ValueError(f"Triton has no bfloat16 on {device}. Use dtype='float16' or 'auto'.")
+        raise BadValue(f"Triton has no bfloat16 on {device}. Use dtype='float16' or 'auto'.")
     return backend
 
 
@@ -139,7 +140,7 @@ def _check_tp_size(tp_size: int, model_config: ModelConfig) -> None:
     divisors = [n for n in range(1, heads + 1) if heads % n == 0]
     sizes = [n for n in divisors if kv_heads % n == 0 or n % kv_heads == 0]
     if tp_size not in sizes:
-        raise ValueError(
+        raise BadValue(
             f"tensor_parallel_size={tp_size} does not divide the model's {heads} heads and "
             f"{kv_heads} KV heads. Use one of {sizes}."
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 from nanoserve.options.checks import check
 from nanoserve.options.engine_config import log
+from nanoserve.refusals import BadType, BadValue
 
 SHAPE = '[{"role": "user", "content": "Hi"}, ...]'
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text"}  # by the type of a part
@@ -19,7 +20,7 @@ BILLING_LINE = r"\Ax-anthropic-billing-header.*\n?"  # a client's; it would defe
 def read_messages(conversation: Any, knows_developers: bool) -> list[dict[str, Any]]:
     """Copies. Only a message with tool calls may be left with a content of None."""
     if not check("messages", conversation, list):
-        raise ValueError(f"messages is empty. Give a list like {SHAPE}.")
+        raise BadValue(f"messages is empty. Give a list like {SHAPE}.")
     messages = [_read_message(message) for message in conversation]
     if knows_developers or all(message["role"] != "developer" for message in messages):
         return messages
@@ -40,14 +41,14 @@ def _as_dict(given: Any) -> Any:
 def _read_message(given: Any) -> dict[str, Any]:
     message = _as_dict(given)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise TypeError(f"Messages must be like {SHAPE}, and one is {show(given)}.")
+        raise BadType(f"Messages must be like {SHAPE}, and one is {show(given)}.")
     calls = message.pop("tool_calls", None)  # a template may only ask whether the key is there
     if calls:
         message["tool_calls"] = [_read_call(call) for call in calls]
     content = message.get("content") or message.get("refusal") or message.get("content")
     if content is None and not calls:
         if "content" not in message and message["role"] != "assistant":
-            raise TypeError(f"Messages must be like {SHAPE}, and {show(given)} has no content.")
+            raise BadType(f"Messages must be like {SHAPE}, and {show(given)} has no content.")
         content = ""
     message["content"] = None if content is None else _join_parts(content, message["role"])
     unread = message.keys() & {"function_call", "audio"}
@@ -75,7 +76,7 @@ def _text_of(part: Any) -> str:
         return check("a message's content", part, str)
     kind = part.get("type", "text" if "text" in part else show(part))
     if kind not in list(TEXT_KEYS):
-        raise ValueError(f"A message has a part of type {kind!r}. Only text is supported.")
+        raise BadValue(f"A message has a part of type {kind!r}. Only text is supported.")
     text = part.get(TEXT_KEYS[kind], "" if len(part) == 1 else part)
     return "" if text is None else check(f"the {TEXT_KEYS[kind]} of a part", text, str)
 

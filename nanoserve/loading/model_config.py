@@ -6,6 +6,7 @@ from typing import Any
 
 from nanoserve.loading.hub import read_json
 from nanoserve.options.checks import check
+from nanoserve.refusals import BadValue
 
 CONFIG_FILES = "config.json", "generation_config.json"
 # What transformers assumes where config.json is silent.
@@ -56,7 +57,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     check(f"hidden_act in {path}", raw["hidden_act"], str, ("silu", "swish"))
     for key in UNSUPPORTED:
         if raw.get(key):
-            raise ValueError(f"{path} sets {key}. Use a dense model that is not quantised.")
+            raise BadValue(f"{path} sets {key}. Use a dense model that is not quantised.")
 
     def size(key: str, default: int | None = None) -> int:
         return check(f"{key} in {path}", raw.get(key) or default, int, (1, 2**31 - 1))

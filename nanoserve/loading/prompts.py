@@ -11,6 +11,7 @@ from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.checks import check, check_list, check_names
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.sampling_params import BIG, MAX_COPIED_TOKENS, SamplingParams
+from nanoserve.refusals import BadType, BadValue
 
 Prompt = str | list[int] | dict[str, Any]
 CHARACTERS_PER_TOKEN = 32  # text that averages more cannot be real, and is not worth tokenising
@@ -25,7 +26,7 @@ class PromptReader:
 
     def get_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(f"{self.config.model} has no tokenizer.json. Add it, or give ids.")
+            raise BadValue(f"{self.config.model} has no tokenizer.json. Add it, or give ids.")
         return self.tokenizer
 
     def render_chat(self, messages: Any, **options: Any) -> Prompt:
@@ -51,7 +52,7 @@ class PromptReader:
         """The prompt's text if it has one, its token ids, and its embeddings if it has those."""
         first = prompt[0] if isinstance(prompt, list) and prompt else prompt
         if isinstance(first, dict) and "role" in first:
-            raise TypeError(
+            raise BadType(
                 "These are chat messages, and not a prompt. Call chat, or make a prompt of them "
                 "with llm.engine.render_chat(messages, add_generation_prompt=True)."
             )
@@ -70,12 +71,12 @@ class PromptReader:
         else:
             ids = self._encode(check("the prompt", text, str), add_special_tokens=True)
         if not 0 < len(ids) < self.max_model_len:
-            raise ValueError(
+            raise BadValue(
                 f"The prompt has {len(ids)} tokens. It needs 1 to {self.max_model_len - 1}, to "
                 f"leave room for a reply within max_model_len={self.max_model_len}."
             )
         if params.n * len(ids) > MAX_COPIED_TOKENS:
-            raise ValueError(
+            raise BadValue(
                 f"n={params.n} samples of a prompt of {len(ids):,} tokens are over "
                 f"{MAX_COPIED_TOKENS:,} tokens. Ask for them in several calls."
             )
@@ -84,7 +85,7 @@ class PromptReader:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         most = CHARACTERS_PER_TOKEN * self.max_model_len
         if len(text) > most:
-            raise ValueError(f"The prompt has {len(text):,} characters. Shorten it to {most:,}.")
+            raise BadValue(f"The prompt has {len(text):,} characters. Shorten it to {most:,}.")
         return self.get_tokenizer().encode(text, add_special_tokens)
 
     def _check_ids(self, name: str, ids: Any) -> list[int]:
@@ -96,21 +97,21 @@ class PromptReader:
 
     def _read_embeds(self, prompt: dict[str, Any], params: SamplingParams) -> np.ndarray:
         if not self.config.enable_prompt_embeds:
-            raise ValueError("prompt_embeds need an LLM with enable_prompt_embeds=True.")
+            raise BadValue("prompt_embeds need an LLM with enable_prompt_embeds=True.")
         check_names("A prompt with prompt_embeds", prompt, ("prompt", "prompt_embeds"))
         if params.prompt_logprobs is not None:
-            raise ValueError("prompt_embeds have no tokens to score. Drop prompt_logprobs.")
+            raise BadValue("prompt_embeds have no tokens to score. Drop prompt_logprobs.")
         embeds = check("prompt_embeds", prompt["prompt_embeds"], torch.Tensor)
         if embeds.is_meta or not embeds.is_floating_point():
-            raise TypeError("prompt_embeds must be a floating-point tensor with data.")
+            raise BadType("prompt_embeds must be a floating-point tensor with data.")
         if embeds.dim() != 2 or embeds.shape[1] != self.model_config.hidden_size:
-            raise ValueError(
+            raise BadValue(
                 f"prompt_embeds has shape {list(embeds.shape)}, and must have "
                 f"[tokens, {self.model_config.hidden_size}]. Give each prompt of a batch by itself."
             )
         embeds = embeds.detach().cpu().to(getattr(torch, self.config.dtype))
         if not embeds.isfinite().all():
-            raise ValueError(
+            raise BadValue(
                 f"prompt_embeds is not finite in {self.config.dtype}. Check what made it."
             )
         return embeds.float().numpy().copy()

@@ -12,6 +12,7 @@ from nanoserve.loading import chat
 from nanoserve.loading.hub import read_json
 from nanoserve.options.checks import check, check_list
 from nanoserve.options.engine_config import log
+from nanoserve.refusals import BadType, BadValue
 
 SETTINGS_FILES = "chat_template.json", "special_tokens_map.json", "tokenizer_config.json"
 LONG_TEXT = 10_000  # characters, which take several milliseconds to tokenise
@@ -33,7 +34,7 @@ class Tokenizer:
         try:
             self.backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises nothing more precise
-            raise ValueError(f"{path} cannot be read ({error}). Download it again.") from None
+            raise BadValue(f"{path} cannot be read ({error}). Download it again.") from None
         self.backend.no_truncation()
         self.backend.no_padding()
         self._settings = _read_settings(folder)
@@ -96,13 +97,11 @@ class Tokenizer:
         """The conversation as token ids, or as text. Further arguments go to the template."""
         for name in variables:
             if re.fullmatch(REFUSED, name):
-                raise TypeError(
-                    f"{name} is not supported. Edit the text of tokenize=False instead."
-                )
+                raise BadType(f"{name} is not supported. Edit the text of tokenize=False instead.")
         check("add_generation_prompt", add_generation_prompt, bool)
         check("continue_final_message", continue_final_message, bool)
         if add_generation_prompt and continue_final_message:
-            raise ValueError("continue_final_message needs add_generation_prompt=False.")
+            raise BadValue("continue_final_message needs add_generation_prompt=False.")
         if tools is not None:
             check_list("tools", tools, dict, most=10_000)
         source = chat.choose_template(self._templates, chat_template, has_tools=tools is not None)

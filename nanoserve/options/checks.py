@@ -4,12 +4,12 @@ import dataclasses
 import difflib
 import numbers
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from reprlib import repr as show  # cuts long values short
 from typing import Any, get_args
 
 from nanoserve.options.vllm_only import VLLM_ONLY
+from nanoserve.refusals import BadType, BadValue
 
 NUMBERS: dict[type, type] = {int: numbers.Integral, float: numbers.Real}  # NumPy's count too
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -18,16 +18,14 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 def check(name: str, value: Any, kind: type, limits: tuple | None = None) -> Any:
     """Return `value` as a `kind`. `limits` are a number's (lowest, highest) or a text's choices."""
     if not _is_a(value, kind):
-        raise TypeError(f"{name} must be of type {kind.__name__}, not {show(value)}.")
+        raise BadType(f"{name} must be of type {kind.__name__}, not {show(value)}.")
     if kind is str:
         if limits and value not in limits:
-            raise ValueError(f"{name} must be one of {', '.join(limits)}, not {show(value)}.")
+            raise BadValue(f"{name} must be one of {', '.join(limits)}, not {show(value)}.")
         if not value.isascii() and SURROGATE.search(value):
-            raise ValueError(
-                f"{name} is not valid Unicode. Remove its lone surrogate: {show(value)}"
-            )
+            raise BadValue(f"{name} is not valid Unicode. Remove its lone surrogate: {show(value)}")
     elif limits and not limits[0] <= value <= limits[1]:  # NaN fails too
-        raise ValueError(f"{name} must be from {limits[0]} to {limits[1]}, not {show(value)}.")
+        raise BadValue(f"{name} must be from {limits[0]} to {limits[1]}, not {show(value)}.")
     return kind(value) if kind in NUMBERS else value
 
 
@@ -39,33 +37,23 @@ def _is_a(value: Any, kind: type) -> bool:
 
 def check_list(name: str, values: Any, kind: type, most: int, limits: tuple | None = None) -> list:
     if not isinstance(values, list | tuple | set | range):
-        raise TypeError(f"{name} must be a list of {kind.__name__}, not {show(values)}.")
+        raise BadType(f"{name} must be a list of {kind.__name__}, not {show(values)}.")
     if len(values) > most:
-        raise ValueError(f"{name} has {len(values)} items. Give at most {most}.")
+        raise BadValue(f"{name} has {len(values)} items. Give at most {most}.")
     return [check(f"each item of {name}", value, kind, limits) for value in values]
 
 
 def check_names(owner: str, names: Collection, known: Collection[str]) -> None:
     for name in names:
         if name in VLLM_ONLY.get(owner, ()):
-            raise TypeError(
+            raise BadType(
                 f"{owner} does not take {name!r}. It is an option of vLLM's that nanoserve lacks. "
                 "Leave it out."
             )
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.75)
             advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
-            raise TypeError(f"{owner} does not take {name!r}. {advice}")
-
-
-@contextmanager
-def naming(culprit: str) -> Iterator[None]:
-    """Say which of many inputs an error is about."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{culprit}: {error}") from None
+            raise BadType(f"{owner} does not take {name!r}. {advice}")
 
 
 def option(default: Any, help: str, *limits: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from nanoserve.options.checks import Options, check, option
 from nanoserve.options.sampling_params import BIG, MAX_LOGPROBS, SEEDS
+from nanoserve.refusals import BadValue
 
 log = logging.getLogger("nanoserve")
 BACKENDS = "torch", "triton", "numba"
@@ -79,9 +80,9 @@ class EngineConfig(Options):
         check("enable_sleep_mode", self.enable_sleep_mode, bool)
         check("trust_remote_code", self.trust_remote_code, bool)
         if self.quantization is not None:
-            raise ValueError("nanoserve has no quantization. Leave it out, or None.")
+            raise BadValue("nanoserve has no quantization. Leave it out, or None.")
         if self.disable_log_stats is not True:
-            raise ValueError("Nothing is logged. Leave disable_log_stats out, and call stats().")
+            raise BadValue("Nothing is logged. Leave disable_log_stats out, and call stats().")
 
     @property
     def num_drafts(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanoserve.options.checks import Options, check, check_list, option
+from nanoserve.refusals import BadValue
 
 MAX_LOGPROBS = 20
 MAX_TOKEN_LIST = 1024  # entries in logit_bias, and in stop_token_ids
@@ -26,7 +27,7 @@ class StructuredOutputsParams(Options):
 
     def __post_init__(self) -> None:
         if len(self.given()) != 1:
-            raise ValueError(
+            raise BadValue(
                 "StructuredOutputsParams takes exactly one of regex, json, choice, grammar and "
                 "json_object=True."
             )
@@ -34,7 +35,7 @@ class StructuredOutputsParams(Options):
         if not isinstance(self.json, dict | None):
             check("json, unless it is a dict,", self.json, str)
         if self.choice is not None and not check_list("choice", self.choice, str, 10_000):
-            raise ValueError("choice is empty. Give at least one text.")
+            raise BadValue("choice is empty. Give at least one text.")
 
     def given(self) -> dict[str, Any]:
         """The fields that are set, by name."""
@@ -76,7 +77,7 @@ class SamplingParams(Options):
         for text in self.stop:
             check("the length of a stop string", len(text), int, (1, MAX_STOP_LENGTH))
         if self.stop and not self.detokenize:
-            raise ValueError("A stop string needs the text. Drop detokenize=False.")
+            raise BadValue("A stop string needs the text. Drop detokenize=False.")
         ids = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = check_list("stop_token_ids", ids, int, MAX_TOKEN_LIST)
         if self.logit_bias is not None:
@@ -85,11 +86,11 @@ class SamplingParams(Options):
             values = check_list("logit_bias", [*bias.values()], float, BIG, (-1e9, 1e9))
             self.logit_bias = dict(zip(tokens, values))
         if self.min_tokens > (self.max_tokens or BIG):
-            raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}.")
+            raise BadValue(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}.")
         if self.structured_outputs is not None:
             check("structured_outputs", self.structured_outputs, StructuredOutputsParams)
             if self.min_tokens or self.ignore_eos:
-                raise ValueError("A grammar ends its own reply. Drop min_tokens and ignore_eos.")
+                raise BadValue("A grammar ends its own reply. Drop min_tokens and ignore_eos.")
 
     @property
     def has_penalties(self) -> bool:

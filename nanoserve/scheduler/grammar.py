@@ -12,6 +12,7 @@ from nanoserve.loading.grammar_source import MAX_DELAY, MAX_SIZE, TOO_SLOW, Dela
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.sampling_params import SamplingParams
+from nanoserve.refusals import BadValue
 
 
 @dataclass
@@ -87,10 +88,10 @@ class GrammarCompiler:
         try:
             import llguidance
         except ImportError:
-            raise ValueError("structured_outputs needs `pip install llguidance`.") from None
+            raise BadValue("structured_outputs needs `pip install llguidance`.") from None
         self.eos_token_ids = model_config.eos_token_ids
         if not self.eos_token_ids:
-            raise ValueError("A grammar needs a way to end: give config.json an eos_token_id.")
+            raise BadValue("A grammar needs a way to end: give config.json an eos_token_id.")
         specials = tokenizer.special_texts.items()
         self.special_texts = {i: text for i, text in specials if i < model_config.vocab_size}
         # A tokenizer may have more tokens than the model. The sampler ignores their bits.
@@ -123,9 +124,7 @@ class GrammarCompiler:
             start = self._compile(self._try(kind, text, params.n))
         except (ValueError, RecursionError) as error:
             reason = " ".join(str(error).split())[:400]
-            raise ValueError(
-                f"The grammar ({kind}) is invalid or not supported: {reason}"
-            ) from None
+            raise BadValue(f"The grammar ({kind}) is invalid or not supported: {reason}") from None
         stop_token_ids = list(params.stop_token_ids or ())
         for token, special in self.special_texts.items():  # one may be given as a stop string
             if special in (params.stop or ()):

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from nanoserve.refusals import BadValue
+
 # What a CPU pretends to have beside the weights. Pages of the cache cost nothing until written.
 CPU_MEMORY = 4 * 2**30
 
@@ -52,7 +54,7 @@ def advice_on_failure() -> Iterator[None]:
         yield
     except RuntimeError as error:  # only a GPU raises the more precise OutOfMemoryError
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise ValueError(
+            raise BadValue(
                 "Out of memory. Lower num_kv_blocks, max_num_seqs or max_num_batched_tokens, take "
                 f"a smaller model, or close() another LLM on this device. {error}"
             ) from None

@@ -27,6 +27,7 @@ import torch.distributed as dist
 from nanoserve.interrupts import deferred_interrupt
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig
+from nanoserve.refusals import BadValue
 from nanoserve.worker.tp_worker import TpModelWorker
 
 FOREVER = timedelta(days=3650)  # an idle engine is not a failed one; a dead rank closes its socket
@@ -57,7 +58,7 @@ class Ranks:
 
     def _spawn(self, config: EngineConfig) -> dist.Store:
         if sys.platform == "win32":  # it has neither NCCL nor an interface named LOOPBACK
-            raise ValueError("Windows cannot start ranks. Use tensor_parallel_size=1, or WSL.")
+            raise BadValue("Windows cannot start ranks. Use tensor_parallel_size=1, or WSL.")
         tp_size = config.tensor_parallel_size
         self.folder = tempfile.mkdtemp(prefix="nanoserve-")
         store_path = f"{self.folder}/store"
@@ -154,7 +155,7 @@ def follow_unless_first(config: EngineConfig) -> None:
     tp_size = int(os.environ["WORLD_SIZE"])
     tp_rank = int(os.environ["RANK"])
     if tp_size != config.tensor_parallel_size:
-        raise ValueError(f"torchrun started {tp_size} ranks. Set tensor_parallel_size to that.")
+        raise BadValue(f"torchrun started {tp_size} ranks. Set tensor_parallel_size to that.")
     if tp_rank > 0:
         follow(None, tp_rank, tp_size, config.device, local_rank=int(os.environ["LOCAL_RANK"]))
         sys.exit(0)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nanoserve.loading import checkpoint
 from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD, dummy_tensor, without_unused
+from nanoserve.refusals import BadType, BadValue
 from nanoserve.runner.weights import Update, Weights
 from nanoserve.worker.tp_worker import TpModelWorker
 
@@ -30,7 +31,7 @@ def load_checkpoint(worker: TpModelWorker) -> None:
         tensors = {own_name(weights, name): tensor for name, tensor in tensors.items()}
         missing = sorted(weights.by_name.keys() - tensors.keys())
         if missing:
-            raise ValueError(
+            raise BadValue(
                 f"{worker.config.model} lacks {len(missing)} tensor(s), {missing[0]!r} for one. "
                 "Download it again, or save it from AutoModelForCausalLM."
             )
@@ -50,12 +51,12 @@ def check_tensors(weights: Weights, given: dict[str, Tensor]) -> dict[str, Tenso
         if str(name).endswith(".inv_freq"):  # old checkpoints store RoPE's table
             continue
         if own_name(weights, name) not in weights.by_name:
-            raise ValueError(f"The model has no weight {name!r}. Names are like {EMBEDDING!r}.")
+            raise BadValue(f"The model has no weight {name!r}. Names are like {EMBEDDING!r}.")
         if not is_plain_tensor(tensor):
-            raise TypeError(f"Weight {name!r} must be a dense floating-point tensor with data.")
+            raise BadType(f"Weight {name!r} must be a dense floating-point tensor with data.")
         shape = weights.shape(own_name(weights, name))
         if tensor.shape != shape:
-            raise ValueError(
+            raise BadValue(
                 f"Weight {name!r} has shape {tuple(tensor.shape)}, but config.json implies "
                 f"{shape}. Is it another model's?"
             )
@@ -87,7 +88,7 @@ def fingerprint_tables(weights: Weights, tensors: dict[str, Tensor]) -> dict[str
         if not replaces_the_table:
             tables |= weights.update.tables
     if len(tables) == 2 and not tables[EMBEDDING].equal(tables[LM_HEAD]):
-        raise ValueError(
+        raise BadValue(
             f"{LM_HEAD} differs from {EMBEDDING}, and this model ties them. Send the same table "
             "under both names, or unset tie_word_embeddings. If this call begins another model, "
             "send one of its other weights first."

@@ -12,6 +12,7 @@ import torch
 
 from nanoserve.options.engine_config import log
 from nanoserve.options.sampling_params import MAX_LOGPROBS
+from nanoserve.refusals import BadValue
 from nanoserve.runner import cuda_graphs, logprobs, lora
 from nanoserve.runner.forward_batch import PromptScoring
 from nanoserve.worker import dummy_batches, memory, reload
@@ -134,7 +135,7 @@ def size_cache(worker: TpModelWorker, model_peak: int, sampler_peak: int) -> Non
     needed = config.max_model_len or 2  # a token of prompt and one of reply
     if num_tokens < needed:
         to_raise = "num_kv_blocks" if config.num_kv_blocks else "gpu_memory_utilization"
-        raise ValueError(
+        raise BadValue(
             f"The KV cache holds too little for a request of {needed:,} tokens. Lower "
             f"max_model_len, max_num_seqs or max_num_batched_tokens, or raise {to_raise}, or "
             f"close() another LLM on this device.\n{table}"

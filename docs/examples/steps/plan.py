@@ -18,6 +18,7 @@ from nanoserve.cli.prompt_file import Record
 from nanoserve.engine.completion import ParentRequest
 from nanoserve.options.checks import check
 from nanoserve.options.sampling_params import BIG
+from nanoserve.refusals import BadValue, naming
 from steps.scenes import COMMON_FLAGS, SCENES
 
 # Where we differ from the command: short replies, and the same run before and after a change.
@@ -45,14 +46,6 @@ class Arrival:
 
 
 def read(own: Namespace, others: list[str]) -> Plan:
-    """All bad input is a ValueError or an OSError, so that a TypeError is a bug in the engine."""
-    try:
-        return _read(own, others)
-    except TypeError as error:
-        raise ValueError(error) from None
-
-
-def _read(own: Namespace, others: list[str]) -> Plan:
     args = flags.parse(others)
     _refuse_useless_flags(args)
     _check_out(own.out, args)
@@ -61,7 +54,7 @@ def _read(own: Namespace, others: list[str]) -> Plan:
     about_input = args.input, args.input_format, args.input_encoding, args.prompt_key
     if args.prompts or any(given is not None for given in about_input):
         if own.scene:
-            raise ValueError("--scene has prompts of its own. Drop it, or drop your prompts.")
+            raise BadValue("--scene has prompts of its own. Drop it, or drop your prompts.")
         title = "The engine, step by step"
         args = flags.parse(DEFAULT_FLAGS + others)
         records = gather_records(args)
@@ -93,7 +86,7 @@ def _refuse_useless_flags(args: Namespace) -> None:
     for name in REFUSED:
         if getattr(args, name) != getattr(unset, name):
             flag = "--" + name.replace("_", "-")
-            raise ValueError(
+            raise BadValue(
                 f"{flag} is for python -m nanoserve.generate. This program writes only the page "
                 "that --out names, so leave it out."
             )
@@ -102,17 +95,17 @@ def _refuse_useless_flags(args: Namespace) -> None:
 def _refuse_useless_options(record: Record) -> None:
     for name in "logprobs", "prompt_logprobs", "detokenize":
         if record.options.get(name) is not None:
-            raise ValueError(f"{record.place}: the page has no use for {name}. Leave it out.")
+            raise BadValue(f"{record.place}: the page has no use for {name}. Leave it out.")
 
 
 def _check_out(out: Path, args: Namespace) -> None:
     """Before the run, so that none is wasted."""
     if out.suffix not in (".html", ".htm") or out.is_dir():
-        raise ValueError(f"The page is HTML, so --out must name a .html file, and {out} is none.")
+        raise BadValue(f"The page is HTML, so --out must name a .html file, and {out} is none.")
     if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
-        raise ValueError(f"Cannot write in {out.parent}. Give --out a folder that exists.")
+        raise BadValue(f"Cannot write in {out.parent}. Give --out a folder that exists.")
     if args.input is not None and out.resolve() == Path(args.input).resolve():
-        raise ValueError("--out would overwrite the input. Choose another file.")
+        raise BadValue("--out would overwrite the input. Choose another file.")
 
 
 def _arrival_steps(own: Namespace, usual: list[int]) -> list[int]:
@@ -122,7 +115,7 @@ def _arrival_steps(own: Namespace, usual: list[int]) -> list[int]:
     if own.arrivals is None:
         return usual
     if len(own.arrivals) != len(usual):
-        raise ValueError(
+        raise BadValue(
             f"--arrivals has {len(own.arrivals)} steps for {len(usual)} prompts. "
             "Give one for each, or use --every."
         )
@@ -134,13 +127,11 @@ def make_requests(plan: Plan, llm: LLM) -> list[Arrival]:
     lora = None if plan.args.lora is None else LoRARequest(plan.args.lora, 1, plan.args.lora)
     arrivals = []
     for index, record in enumerate(plan.records):
-        try:
+        with naming(record.place):
             prompt = prompt_of(record.prompt, llm, plan.args)
             parent = llm.engine.input_processor.process(
                 str(index), prompt, plan.params[index], lora, streamed=True
             )
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{record.place}: {error}") from None
         arrivals.append(Arrival(plan.arrival_steps[index], _label(record, parent), parent))
     return arrivals
 
