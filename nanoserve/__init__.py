@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from nanoserve.options.lora_request import LoRARequest
     from nanoserve.options.outputs import CompletionOutput, RequestOutput
     from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
-    from nanoserve.refusals import BadInput
 
 __version__ = "0.2.0"
 __all__ = [
@@ -19,9 +18,8 @@ __all__ = [
     "StructuredOutputsParams",
     "RequestOutput",
     "CompletionOutput",
-    "BadInput",
 ]
-_HOMES = "refusals", "options.sampling_params", "options.outputs", "options.lora_request", "llm"
+_HOMES = "options.sampling_params", "options.outputs", "options.lora_request", "llm"
 
 # nanoserve/kernels is a link to ../kernels. A clone without links (Windows) has a file there.
 if not os.path.isdir(os.path.join(__path__[0], "kernels")):

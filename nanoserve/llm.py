@@ -15,7 +15,7 @@ from nanoserve.loading.hub import locate
 from nanoserve.loading.model_config import CONFIG_FILES, read_sampling_defaults
 from nanoserve.loading.prompts import Prompt
 from nanoserve.loading.tokenizer import Tokenizer
-from nanoserve.options.checks import check, check_list, check_names
+from nanoserve.options.checks import as_list, check, check_list, check_names
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.outputs import RequestOutput, Stats
@@ -44,9 +44,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Params and adapters may be lists, one for each."""
         check("use_tqdm", use_tqdm, bool)
-        batch = _list_of_prompts(prompts)
-        params = _one_each("sampling_params", sampling_params, len(batch))
-        adapters = _one_each("lora_request", lora_request, len(batch))
+        batch = _list_of_prompts(as_list(prompts))
+        params = _one_each("sampling_params", as_list(sampling_params), len(batch))
+        adapters = _one_each("lora_request", as_list(lora_request), len(batch))
         process = self.engine.input_processor.process
         parents = []
         for i, prompt in enumerate(batch):
@@ -60,7 +60,7 @@ class LLM:
 
     def chat(
         self,
-        messages: list,
+        messages: Sequence,
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -73,8 +73,8 @@ class LLM:
         **unknown: Any,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
-        check("messages", messages, list)
-        conversations = messages if messages and isinstance(messages[0], list) else [messages]
+        given = check("messages", as_list(messages), list)
+        conversations = given if given and isinstance(as_list(given[0]), list) else [given]
         options = {
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
@@ -172,7 +172,7 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation_config.json recommends. It applies only if you pass it."""
         config = self.engine.config
-        folder = locate(config.model, list(CONFIG_FILES), config.revision)
+        folder = locate(config.model, CONFIG_FILES, config.revision, any_of=True)
         with naming(str(folder / "generation_config.json")):
             return SamplingParams(**read_sampling_defaults(folder))
 
@@ -189,8 +189,8 @@ class LLM:
         self.close()
 
 
-def _list_of_prompts(prompts: Any) -> Any:
-    if not isinstance(prompts, list | tuple):
+def _list_of_prompts(prompts: Any) -> list:
+    if not isinstance(prompts, list):
         return [prompts]
     if prompts and isinstance(prompts[0], Number):  # one prompt, as token ids
         return [prompts]
@@ -198,7 +198,7 @@ def _list_of_prompts(prompts: Any) -> Any:
 
 
 def _one_each(name: str, value: Any, count: int) -> Any:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list):
         return [value] * count
     if len(value) != count:
         raise BadValue(f"{name} has {len(value)} items for {count} prompts. Give one for each.")

@@ -6,6 +6,7 @@ status 400. Any other exception is a bug, in our code or in your change, and kee
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class BadInput(Exception):
@@ -31,3 +32,12 @@ def naming(culprit: str) -> Iterator[None]:
         yield
     except BadInput as error:
         raise type(error)(f"{culprit}: {error}") from None
+
+
+@contextmanager
+def refusing(kinds: Any, message: str) -> Iterator[None]:
+    """Around one call of a library, whose exceptions of these kinds can only mean bad input."""
+    try:
+        yield
+    except kinds as error:
+        raise BadValue(f"{message} ({error})") from None

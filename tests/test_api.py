@@ -2,12 +2,14 @@
 
 import gc
 import weakref
+from collections import UserList, deque
 
 import numpy as np
 import pytest
 
 import nanoserve
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
+from nanoserve.refusals import BadInput
 from tests import tiny
 
 GREEDY = tiny.greedy(6)
@@ -36,6 +38,36 @@ def test_every_form_of_prompt(llm):
     assert all(r.outputs == results[0].outputs and r.prompt_token_ids == ids for r in results)
     assert [r.prompt for r in results[:2]] == ["hello world", None] and results[0].finished
     assert llm.generate([]) == []
+
+
+def objects(items):
+    """An array of any objects, as pandas holds a column. Like a Series, it is no Sequence."""
+    array = np.empty(len(items), dtype=object)
+    array[:] = items
+    return array
+
+
+@pytest.mark.parametrize("column", [tuple, UserList, deque, objects])
+def test_any_column_of_a_data_set_is_a_batch(llm, column):
+    texts = ["hello", "cats"]
+    assert tiny.samples(llm, column(texts), column([GREEDY] * 2)) == tiny.samples(
+        llm, texts, GREEDY
+    )
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    expected = [result.outputs for result in llm.chat(chats, GREEDY)]
+    assert [result.outputs for result in llm.chat(column(chats), GREEDY)] == expected
+    assert [result.outputs for result in llm.chat([*map(column, chats)], GREEDY)] == expected
+    assert llm.chat(column(chats[0]), GREEDY)[0].outputs == expected[0]
+
+
+def test_a_seed_of_minus_one_is_no_seed(llm):
+    def replies(seed):
+        return tiny.tokens(llm, ["a"] * 2, SamplingParams(seed=seed, ignore_eos=True))
+
+    first, second = replies(-1)
+    assert first != second
+    first, second = replies(-2)
+    assert first == second
 
 
 def test_the_step_api_reports_growing_snapshots(llm, solo):
@@ -127,8 +159,9 @@ def test_other_refusals(llm, folder):
         "request_id": lambda: llm.engine.add_request(1, "a", GREEDY),
     }
     for message, call in refusals.items():
-        with pytest.raises((ValueError, TypeError), match=message):
+        with pytest.raises((ValueError, TypeError), match=message) as refusal:
             call()
+        assert isinstance(refusal.value, BadInput)
 
 
 def test_a_closed_engine_says_so(llm):
@@ -142,7 +175,7 @@ def test_a_closed_engine_says_so(llm):
 
 def test_the_last_engine_to_go_unfreezes(folder):
     baseline = gc.get_freeze_count()
-    first, second = LLM(folder, device="cpu"), LLM(folder, device="cpu")
+    first, second = tiny.engine(folder, freeze_gc=True), tiny.engine(folder, freeze_gc=True)
     lists = second.engine.worker.input_batch.spec_token_ids
     first.close()
     assert gc.get_freeze_count() > baseline and not any(o is lists[0] for o in gc.get_objects())

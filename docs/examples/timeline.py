@@ -55,8 +55,9 @@ def record(own: argparse.Namespace, others: list[str]) -> int:
     sys.path.insert(0, str(ROOT))
     from steps import page, plan, play
 
-    from nanoserve import LLM, BadInput
+    from nanoserve import LLM
     from nanoserve.cli.results import harmless
+    from nanoserve.refusals import BadInput
 
     try:
         wanted = plan.read(own, others)

@@ -47,7 +47,8 @@ class Engine:
             log.info("max_model_len is %d tokens", self.worker.max_model_len)
             self.scheduler = Scheduler(config, self.worker.num_blocks)
             self.prompts = PromptReader(config, model_config, tokenizer, self.worker.max_model_len)
-            adapters = AdapterReader(config, self.worker.runner.weights.projection_shapes())
+            shapes = self.worker.runner.weights.projection_shapes()
+            adapters = AdapterReader(self.prompts, shapes)
             self.input_processor = InputProcessor(self.prompts, adapters)
             cleanup.callback(self.input_processor.trials.close)
             if config.freeze_gc:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,17 @@ from torch import Tensor
 
 from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD, read_checkpoint, read_tensors
 from nanoserve.loading.hub import locate, read_json
+from nanoserve.loading.prompts import PromptReader
+from nanoserve.loading.tokenizer import TOKENIZER_FILES, Tokenizer
 from nanoserve.options.checks import check
-from nanoserve.options.engine_config import EngineConfig
+from nanoserve.options.engine_config import EngineConfig, log
 from nanoserve.options.lora_request import Adapter, LoRARequest
-from nanoserve.refusals import BadValue
+from nanoserve.refusals import BadValue, MissingFile
 
-CONFIG_FILE = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+FILES = ADAPTER_CONFIG, WEIGHTS_FILE, *TOKENIZER_FILES
+HELLO = [{"role": "user", "content": "Hello"}]
 # The tensors show what is adapted, and any that is not plain LoRA's is refused. These options
 # change the arithmetic even so. PEFT itself ignores options that it does not know.
 VARIANTS = "use_dora use_qalora use_bdlora alora_invocation_tokens layer_replication arrow_config"
@@ -28,13 +33,25 @@ ONLY_FOR_TRAINING = r"\.lora_(velora|monteclora)_"  # in a tensor's name
 Shapes = dict[str, tuple[int, ...]]  # (out_features, in_features), by the base weight's name
 
 
+def check_for_an_adapter(model: str | os.PathLike, folder: Path) -> None:
+    """A trainer that uses PEFT saves an adapter where it would otherwise save a model."""
+    if not (folder / ADAPTER_CONFIG).exists():
+        return
+    way_out = f"--lora {model}, or in Python a lora_request"
+    has_weights = any(folder.glob("model*.safetensors")) or not Path(model).expanduser().is_dir()
+    if not has_weights or not (folder / "config.json").exists():
+        base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        raise MissingFile(f"{model} is an adapter. Give its base model, {base}, and {way_out}.")
+    log.warning("%s also has an adapter. Unless it is merged already, add %s.", model, way_out)
+
+
 class AdapterReader:
     """Remembers the adapters that it has read, for as long as their files stay the same."""
 
-    def __init__(self, config: EngineConfig, shapes: Shapes) -> None:
-        self.config = config
-        self._locate = lru_cache(64)(partial(locate, patterns=(CONFIG_FILE, WEIGHTS_FILE)))
-        self._read = lru_cache(64)(lambda folder, stamps: read_adapter(folder, config, shapes))
+    def __init__(self, prompts: PromptReader, shapes: Shapes) -> None:
+        self.config = prompts.config
+        self._locate = lru_cache(64)(partial(locate, files=FILES))
+        self._read = lru_cache(64)(lambda folder, stamps: read_adapter(folder, prompts, shapes))
 
     def read(self, lora_request: LoRARequest) -> Adapter:
         if not self.config.enable_lora:
@@ -42,15 +59,14 @@ class AdapterReader:
         check("lora_request", lora_request, LoRARequest)
         name = os.fspath(lora_request.lora_path)
         folder = Path(name).resolve() if os.path.isdir(name) else self._locate(name)
-        stamps = []  # as a part of the key, they have an adapter that is saved again read again
-        for path in folder / CONFIG_FILE, folder / WEIGHTS_FILE:
-            if path.exists():
-                stat = path.stat()
-                stamps.append((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size))
-        return self._read(folder, tuple(stamps))
+        stats = [path.stat() for path in folder.glob("adapter_*")]
+        # As a part of the key, the stamps have an adapter that is saved again read again.
+        stamps = frozenset((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_size) for stat in stats)
+        return self._read(folder, stamps)
 
 
-def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
+def read_adapter(folder: Path, prompts: PromptReader, shapes: Shapes) -> Adapter:
+    config = prompts.config
     options = _read_options(folder)
     saved = read_tensors(folder / WEIGHTS_FILE)
     # A raw state dict also has the adapter's own name, as in lora_A.default.weight.
@@ -83,6 +99,7 @@ def read_adapter(folder: Path, config: EngineConfig, shapes: Shapes) -> Adapter:
         matrices[name] = a.numpy().copy(), b.numpy()  # a copy outlives a change to the file
         digest.update(name.encode() + a.numpy().tobytes() + b.numpy().tobytes())
     _refuse_the_rest(folder, tensors, config)
+    _refuse_another_chat_format(folder, prompts)
     if not matrices:
         raise BadValue(f"{folder} has no tensor for any of the model's seven projections.")
     return Adapter(digest.digest(), matrices)
@@ -104,8 +121,25 @@ def _refuse_the_rest(folder: Path, tensors: dict[str, Tensor], config: EngineCon
             raise BadValue(f"{folder} changes {name}, {cause}. Only plain LoRA works: merge it.")
 
 
+def _refuse_another_chat_format(folder: Path, prompts: PromptReader) -> None:
+    """A trainer saves its tokenizer beside the adapter, and the engine uses the base model's."""
+    base = prompts.tokenizer
+    if base is None or not (folder / "tokenizer.json").exists():
+        return
+    own = Tokenizer(folder)
+    fits = own.eos_token_id in (None, *prompts.model_config.eos_token_ids)
+    with suppress(BadValue):  # without a template of its own, it has kept to the model's
+        options: Any = {"conversation": HELLO, "tokenize": False, "add_generation_prompt": True}
+        fits &= own.apply_chat_template(**options) == base.apply_chat_template(**options)
+    if not fits:
+        raise BadValue(
+            f"{folder} was trained with another chat template or EOS than the model's. Merge it, "
+            "or put its tokenizer's files and its template into a copy of the model's folder."
+        )
+
+
 def _read_options(folder: Path) -> dict[str, Any]:
-    options = read_json(folder / CONFIG_FILE)
+    options = read_json(folder / ADAPTER_CONFIG)
     refused = [key for key in VARIANTS.split() if options.get(key)]
     if str(options.get("peft_type") or "LORA").upper() != "LORA":
         refused.append("peft_type")
@@ -123,4 +157,4 @@ def _alpha(options: dict[str, Any], module: str) -> float:
         if re.fullmatch(rf"(.*\.)?({pattern})", module):
             alpha = own_alpha
             break
-    return check(f"lora_alpha in {CONFIG_FILE}", alpha, float)
+    return check(f"lora_alpha in {ADAPTER_CONFIG}", alpha, float)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -10,15 +10,17 @@ from typing import Any, NoReturn
 
 from jinja2 import Template, ext, sandbox
 
-from nanoserve.loading.messages import read_messages
-from nanoserve.options.checks import check
-from nanoserve.options.engine_config import log
-from nanoserve.refusals import BadValue
+from nanoserve.options.checks import as_list, check
+from nanoserve.refusals import BadValue, refusing
 
 TEMPLATE_FILES = "chat_template.jinja", "additional_chat_templates/*.jinja"
-DEVELOPER = "['\"]developer['\"]"
 LOOP_OVER_PARTS = r"for \w+ in \w+(\.content|\[.content.\])"
 END_MARK = "NANOSERVE_GOES_ON_HERE "  # with its space, to see whether a template trims
+# A message's keys that say something to the model. Others, such as an id, are labels.
+SAYING = {"tool_calls", "function_call", "audio", "image", "images", "files", "attachments"}
+SAYING |= {"text", "parts", "value", "context", "documents"}
+# All that a message without content may have. Under any other key, its text has gone astray.
+KNOWN = {"role", "content", "name", "id", "tool_call_id", "reasoning", "reasoning_content"}
 
 
 def read_templates(folder: Path, saved: Any) -> dict[str, str]:
@@ -56,49 +58,66 @@ def choose_template(templates: dict[str, str], given: str | None, has_tools: boo
     return given
 
 
-def render(
-    source: str, conversation: Any, variables: dict[str, Any], continue_final_message: bool
-) -> str:
-    messages = read_messages(conversation, knows_developers=bool(re.search(DEVELOPER, source)))
-    if continue_final_message:
-        messages[-1]["content"] = (messages[-1]["content"] or "") + END_MARK
+def render(source: str, messages: list[dict], variables: dict[str, Any], go_on: bool) -> str:
+    """`go_on` leaves the last message open, for the model to continue."""
+    if go_on:
+        last = messages[-1]
+        if "tool_calls" in last:
+            raise BadValue("continue_final_message would cut off the last message's tool_calls.")
+        messages = [*messages[:-1], last | {"content": (last["content"] or "") + END_MARK}]
     if any("tool_calls" in message for message in messages):
         messages = _as_the_template_wants(source, messages, variables)
     text = _render(source, messages, variables)
-    with suppress(BadValue):  # it may not take the changed conversations
-        _warn_of_what_is_dropped(source, messages, variables, text)
-    return _cut_at_mark(text) if continue_final_message else text
+    for dropped in _what_is_dropped(source, messages, variables, text):
+        raise BadValue(
+            f"The chat template drops {dropped}, which the model would never see. Say it in the "
+            "content of a user's message, or leave it out, or use a template that knows it."
+        )
+    return _cut_at_mark(text) if go_on else text
 
 
 def _as_the_template_wants(source: str, messages: list[dict], variables: dict) -> list[dict]:
     """Some templates tell a tool call by its content of None. Others fail on that, or print it."""
     emptied = [message | {"content": message["content"] or ""} for message in messages]
-    try:
-        with_none = _render(source, messages, variables)
-    except BadValue:
+    with_none = _try_to_render(source, messages, variables)
+    with_empty_text = _try_to_render(source, emptied, variables) or with_none or ""
+    if with_none is None or with_none.count("None") > with_empty_text.count("None"):
         return emptied
-    with suppress(BadValue):
-        with_empty_text = _render(source, emptied, variables)
-        if with_none.count("None") > with_empty_text.count("None"):  # the template has printed it
-            return emptied
     return messages
 
 
-def _warn_of_what_is_dropped(source: str, messages: list[dict], variables: dict, text: str) -> None:
+def _what_is_dropped(source: str, messages: list[dict], variables: dict, text: str) -> Iterator:
     """A template skips what it does not know. Change each thing, and see if the prompt changes."""
-    if variables["tools"] and _render(source, messages, variables | {"tools": []}) == text:
-        log.warning("The chat template ignores tools, so the model is not told of them.")
+    for name in "tools", "documents":
+        if variables[name] and _try_to_render(source, messages, variables | {name: []}) == text:
+            yield f"the {name}"
     marked = []
+    keys = set()
     for i, message in enumerate(messages):
         is_text = bool(message["content"])
         marked.append(message | {"content": f"{message['content']}@{i}@"} if is_text else message)
-    marks_seen = set(re.findall(r"@(\d+)(?=@)", _render(source, marked, variables)))
+        filled = {key for key in message if as_list(message[key])}
+        keys |= filled & SAYING if is_text or "tool_calls" in message else filled - KNOWN
+    with_marks = _try_to_render(source, marked, variables)
+    marks_seen = set(re.findall(r"@(\d+)(?=@)", with_marks or ""))
     for i, message in enumerate(messages):
-        if message["content"] and str(i) not in marks_seen:
-            log.warning("The chat template drops message %d, of role %r.", i + 1, message["role"])
-    no_calls = [{key: m[key] for key in m if key != "tool_calls"} for m in messages]
-    if no_calls != messages and _render(source, no_calls, variables) == text:
-        log.warning("The chat template drops the messages' tool_calls.")
+        if message["content"] and with_marks is not None and str(i) not in marks_seen:
+            yield f"message {i + 1}, of role {message['role']!r}"
+    for key in keys:
+        without = [{name: m[name] for name in m if name != key} for m in messages]
+        if _try_to_render(source, without, variables) == text:
+            yield f"a message's {key!r}"
+    fewer = [m | {"tool_calls": m["tool_calls"][:1]} if "tool_calls" in m else m for m in messages]
+    if fewer != messages and _try_to_render(source, fewer, variables) == text:
+        yield "all but the first of a message's tool_calls"
+
+
+def _try_to_render(source: str, messages: list[dict], variables: dict[str, Any]) -> str | None:
+    """None if the template does not take a conversation that we have changed."""
+    try:
+        return _render(source, messages, variables)
+    except BadValue:
+        return None
 
 
 def _render(source: str, messages: list[dict], variables: dict[str, Any]) -> str:
@@ -106,10 +125,8 @@ def _render(source: str, messages: list[dict], variables: dict[str, Any]) -> str
         messages = [
             m | {"content": [{"type": "text", "text": m["content"] or ""}]} for m in messages
         ]
-    try:
+    with refusing(Exception, "The chat template failed."):  # it can in any way that Python can
         return _compile(source).render(variables, messages=messages)
-    except Exception as error:  # a template can fail in any way that Python can
-        raise BadValue(f"The chat template failed: {error}") from None
 
 
 def _cut_at_mark(text: str) -> str:

@@ -1,6 +1,5 @@
 """Where weights come from: safetensors files, single or sharded, or random numbers."""
 
-import glob
 import re
 import zlib
 from dataclasses import replace
@@ -14,7 +13,7 @@ from torch import Tensor
 from nanoserve.loading.hub import locate, read_json
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig, log
-from nanoserve.refusals import BadValue, MissingFile
+from nanoserve.refusals import BadValue, MissingFile, refusing
 
 EMBEDDING = "model.embed_tokens.weight"
 LM_HEAD = "lm_head.weight"
@@ -37,25 +36,22 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path} is missing. Only safetensors weights are read, not .bin or GGUF: download it "
             "again, or convert the model with `save_pretrained`."
         )
-    try:
-        return {full_name(name): tensor for name, tensor in load_file(path).items()}
-    except SafetensorError as error:
-        raise BadValue(f"{path} is damaged or cut off ({error}). Download it again.") from None
+    with refusing((SafetensorError, OSError), f"{path} is damaged or cut off. Download it again."):
+        tensors = load_file(path)
+    return {full_name(name): tensor for name, tensor in tensors.items()}
 
 
 def read_checkpoint(config: EngineConfig) -> dict[str, Tensor]:
     """Only the files that are read are fetched. A repository may hold many more."""
-    folder = locate(config.model, [SINGLE, INDEX], config.revision)
+    folder = locate(config.model, [SINGLE, INDEX], config.revision, any_of=True)
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return read_tensors(folder / SINGLE)
     weight_map = read_json(folder / INDEX).get("weight_map", {})
-    shards = sorted({str(file) for file in weight_map.values()})
-    for file in shards:
+    tensors: dict[str, Tensor] = {}
+    for file in sorted({str(file) for file in weight_map.values()}):
         if Path(file).name != file:
             raise BadValue(f"{folder / INDEX} names {file!r}. Shards must lie in its own folder.")
-    folder = locate(config.model, [INDEX, *map(glob.escape, shards)], config.revision)
-    tensors: dict[str, Tensor] = {}
-    for file in shards:
+        locate(config.model, [file], config.revision, any_of=True)
         tensors |= read_tensors(folder / file)
     return tensors
 

@@ -2,26 +2,24 @@
 
 import json
 import os
-import re
-import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partialmethod
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from nanoserve.options.engine_config import EngineConfig
-from nanoserve.refusals import BadValue, MissingFile
+from nanoserve.refusals import BadValue, MissingFile, refusing
 
-PATIENCE = 10  # seconds
-COMMIT = re.compile("[0-9a-f]{40}")
+PATIENCE = 10  # seconds, for the hub's list of files
 
 
-def locate(name: str | os.PathLike, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """The folder of that name, or else the hub's repository, with the matching files fetched.
+def locate(
+    name: str | os.PathLike, files: Sequence[str], revision: str | None = None, any_of: bool = False
+) -> Path:
+    """The folder of that name, or else the hub's repository, with those of `files` that it has.
 
-    Unless `revision` is a commit, the first pattern names a small file, such as the config.
+    With `any_of`, the hub is not asked if one of them is in the cache.
     """
     path = Path(name).expanduser()
     if path.is_dir():
@@ -30,49 +28,42 @@ def locate(name: str | os.PathLike, patterns: Sequence[str], revision: str | Non
         return path
     if path.exists() or path.is_absolute() or str(name).startswith("."):
         raise MissingFile(f"{name} is not a folder. Give a folder or a hub name.")
-    from huggingface_hub import snapshot_download, utils  # slow to import; a folder needs none
-
-    class LateBar(utils.tqdm):  # a cached model shows no progress bar
-        __init__ = partialmethod(utils.tqdm.__init__, delay=1)  # type: ignore
-
-    status = _hub_status(str(name), minute=int(time.monotonic() / 60))
-    if status == "answers" and not COMMIT.fullmatch(revision or ""):
-        revision = _served_commit(str(name), patterns[0], revision)
-    options = {"revision": revision, "allow_patterns": list(patterns), "tqdm_class": LateBar}
-    # The library falls back on its cache if the hub refuses, but waits for ever if it is silent.
-    is_silent = status == "silent"
     try:
-        folder = snapshot_download(str(name), local_files_only=is_silent, **options)
+        return _download(str(name), files, revision, any_of)
     except Exception as error:  # the hub's errors share no base class
         first_line = str(error).strip().partition("\n")[0]
-        cause = "It is silent." if is_silent else f"{type(error).__name__}: {first_line}"
         raise MissingFile(
             f"{str(name)!r} is not a folder, and the Hugging Face hub did not supply it. Check the "
             "name, any revision and the network; for a gated model, accept its terms and run "
-            f"`hf auth login`. ({cause})"
+            f"`hf auth login`. ({type(error).__name__}: {first_line})"
         ) from error
-    return Path(folder)
 
 
-@lru_cache(8)
-def _hub_status(name: str, minute: int) -> Literal["answers", "refuses", "silent"]:
-    """A start looks for files several times, so `minute` has the answer kept for a while."""
-    from huggingface_hub import model_info
+def _download(name: str, files: Sequence[str], revision: str | None, any_of: bool) -> Path:
+    """The cache has a folder for each commit. A file that is asked for by commit, and that is
+    there, needs no network."""
+    import huggingface_hub as hub  # slow to import, and a folder needs none of it
 
-    start = time.monotonic()
-    with suppress(Exception):
-        model_info(name, timeout=PATIENCE)
-        return "answers"
-    return "silent" if time.monotonic() - start >= PATIENCE else "refuses"
-
-
-def _served_commit(name: str, file: str, branch: str | None) -> str | None:
-    """The commit that this file comes from. A mirror's index may name one that it lacks."""
-    from huggingface_hub import hf_hub_download
-
-    with suppress(Exception):  # the download that follows reports what is wrong
-        return Path(hf_hub_download(name, file, revision=branch)).parent.name
-    return branch
+    paths = [hub.try_to_load_from_cache(name, file, revision=revision) for file in files]
+    cached = next((Path(path).parent for path in paths if isinstance(path, str)), None)
+    if cached and any_of:
+        return cached
+    try:
+        info: Any = hub.model_info(name, revision=revision, timeout=PATIENCE)
+        listed = [entry.rfilename for entry in info.siblings]
+        if cached and cached.name == info.sha:
+            revision = info.sha
+    except Exception:
+        if cached:
+            return cached
+        listed = [f for f in files if "*" not in f and hub.file_exists(name, f, revision=revision)]
+    wanted = [file for pattern in files for file in listed if fnmatch(file, pattern)]
+    # The first file settles the commit, since a mirror's list may name one that it lacks.
+    first, *others = wanted or ["config.json"]
+    folder = Path(hub.hf_hub_download(name, first, revision=revision)).parent
+    for file in others:
+        hub.hf_hub_download(name, file, revision=folder.name)
+    return folder
 
 
 def pinned(config: EngineConfig, folder: Path) -> EngineConfig:
@@ -87,7 +78,5 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
         if required:
             raise MissingFile(f"{path} is missing. Give a folder in Hugging Face's format.")
         return {}
-    try:
+    with refusing((ValueError, AttributeError, OSError), f"{path} cannot be read. Mend it."):
         return dict(json.loads(path.read_bytes()).items())  # from bytes, any BOM is understood
-    except (ValueError, AttributeError) as error:
-        raise BadValue(f"{path} is not a JSON object ({error}). Mend or replace it.") from None

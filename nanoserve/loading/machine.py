@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from nanoserve.loading.adapters import ADAPTER_CONFIG, check_for_an_adapter
 from nanoserve.loading.checkpoint import untied_if_need_be
 from nanoserve.loading.hub import locate, pinned
 from nanoserve.loading.model_config import CONFIG_FILES, ModelConfig, read_model_config
@@ -21,9 +22,11 @@ from nanoserve.refusals import BadValue
 
 
 def open_model(options: EngineConfig) -> tuple[EngineConfig, ModelConfig, Tokenizer | None]:
-    folder = locate(options.model, [*CONFIG_FILES, *TOKENIZER_FILES], options.revision)
-    model_config = read_model_config(folder)
+    files = *CONFIG_FILES, ADAPTER_CONFIG, *TOKENIZER_FILES
+    folder = locate(options.model, files, options.revision)
+    check_for_an_adapter(options.model, folder)
     tokenizer = read_tokenizer(folder)
+    model_config = read_model_config(folder, tokenizer.eos_token_id if tokenizer else None)
     config = resolve(pinned(options, folder), model_config)
     return config, untied_if_need_be(config, model_config), tokenizer
 

@@ -1,27 +1,24 @@
 """Chat messages as clients write them, put into the form that templates expect, as vLLM does."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from reprlib import repr as show
 from typing import Any
 
-from nanoserve.options.checks import check
-from nanoserve.options.engine_config import log
+from nanoserve.options.checks import as_list, check
 from nanoserve.refusals import BadType, BadValue
 
 SHAPE = '[{"role": "user", "content": "Hi"}, ...]'
-TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text"}  # by the type of a part
-TEXT_KEYS |= {"refusal": "refusal", "thinking": "thinking", "tool_reference": "name"}
-BILLING_LINE = r"\Ax-anthropic-billing-header.*\n?"  # a client's; it would defeat the prefix cache
+TEXT_TYPES = "text", "input_text", "output_text", "refusal", "thinking"  # of a content's parts
+CALL_LABELS = {"name", "id", "type", "index"}
 
 
 def read_messages(conversation: Any, knows_developers: bool) -> list[dict[str, Any]]:
     """Copies. Only a message with tool calls may be left with a content of None."""
-    if not check("messages", conversation, list):
+    messages = [_read_message(given) for given in check("messages", as_list(conversation), list)]
+    if not messages:
         raise BadValue(f"messages is empty. Give a list like {SHAPE}.")
-    messages = [_read_message(message) for message in conversation]
     if knows_developers or all(message["role"] != "developer" for message in messages):
         return messages
     # Instructions become one system message at the start, where every template looks for them.
@@ -42,43 +39,31 @@ def _read_message(given: Any) -> dict[str, Any]:
     message = _as_dict(given)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise BadType(f"Messages must be like {SHAPE}, and one is {show(given)}.")
-    calls = message.pop("tool_calls", None)  # a template may only ask whether the key is there
+    calls = as_list(message.pop("tool_calls", None))  # a template may only ask if the key is there
     if calls:
-        message["tool_calls"] = [_read_call(call) for call in calls]
-    content = message.get("content") or message.get("refusal") or message.get("content")
-    if content is None and not calls:
-        if "content" not in message and message["role"] != "assistant":
-            raise BadType(f"Messages must be like {SHAPE}, and {show(given)} has no content.")
-        content = ""
-    message["content"] = None if content is None else _join_parts(content, message["role"])
-    unread = message.keys() & {"function_call", "audio"}
-    if not message["content"] and not calls:  # then its text may be under some other key
-        unread = message.keys() - {"role", "name", "tool_call_id", "reasoning", "reasoning_content"}
-    for key in unread:
-        if message[key]:
-            log.warning("A message's %r does not reach the model.", key)
+        message["tool_calls"] = [_read_call(call) for call in check("tool_calls", calls, Iterable)]
+    elif "content" not in message and message["role"] != "assistant":
+        raise BadType(f"Messages must be like {SHAPE}, and {show(given)} has no content.")
+    content: Any = message.get("content")
+    is_list = isinstance(content, Iterable) and not isinstance(content, str | Mapping)
+    parts = [*(content if is_list else [content]), message.pop("refusal", None)]
+    texts = [_text_of(_as_dict(part)) for part in parts if part is not None]
+    message["content"] = None if calls and not texts else "\n".join(filter(None, texts))
     reasoning = message.get("reasoning") or message.get("reasoning_content")
     if reasoning:  # templates look for it under either name
         message |= {"reasoning": reasoning, "reasoning_content": reasoning}
     return message
 
 
-def _join_parts(content: Any, role: str) -> str:
-    is_list = isinstance(content, Iterable) and not isinstance(content, str | Mapping)
-    texts = [_text_of(_as_dict(part)) for part in (content if is_list else [content])]
-    if role == "system":
-        texts = [re.sub(BILLING_LINE, "", text) for text in texts]
-    return "\n".join(text for text in texts if text)
-
-
 def _text_of(part: Any) -> str:
     if not isinstance(part, dict):
         return check("a message's content", part, str)
     kind = part.get("type", "text" if "text" in part else show(part))
-    if kind not in list(TEXT_KEYS):
+    if kind not in TEXT_TYPES:
         raise BadValue(f"A message has a part of type {kind!r}. Only text is supported.")
-    text = part.get(TEXT_KEYS[kind], "" if len(part) == 1 else part)
-    return "" if text is None else check(f"the {TEXT_KEYS[kind]} of a part", text, str)
+    key = kind.removeprefix("input_").removeprefix("output_")
+    text = part.get(key, "" if len(part) == 1 else part)
+    return "" if text is None else check(f"the {key} of a part", text, str)
 
 
 def _read_call(given: Any) -> dict[str, Any]:
@@ -87,11 +72,12 @@ def _read_call(given: Any) -> dict[str, Any]:
     check("the type of a tool call", call.get("type") or "function", str, ("function", "tool_call"))
     if call.get("function"):
         return call | {"function": _read_call(call["function"])}
+    if "arguments" not in call and call.keys() - CALL_LABELS:
+        raise BadValue(f'A tool call is {show(call)}. Put its arguments under "arguments".')
     arguments = call.get("arguments") or {}
     if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model may have written them wrongly
+        with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
-        log.warning("A tool call's arguments, %s, are not an object and are left out.", show(given))
-        arguments = {}
+        raise BadValue(f"A tool call's arguments are {show(arguments)}. Make them a JSON object.")
     return call | {"arguments": arguments}

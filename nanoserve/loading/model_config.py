@@ -49,7 +49,7 @@ class ModelConfig:
     dtype: str  # the checkpoint's
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, tokenizers_eos: int | None = None) -> ModelConfig:
     path = folder / "config.json"
     given = read_json(path)
     family = check(f"model_type in {path}", given.get("model_type"), str, tuple(FAMILIES))
@@ -73,6 +73,8 @@ def read_model_config(folder: Path) -> ModelConfig:
         most_length = min(most_length, size("sliding_window"))
     attention_bias = bool(raw.get("attention_bias"))
     generation = read_json(folder / "generation_config.json", required=False)
+    # A fine-tune often ends its turn with a token that only its tokenizer names as the end.
+    ends = raw.get("eos_token_id"), generation.get("eos_token_id"), tokenizers_eos
     return ModelConfig(
         vocab_size=size("vocab_size"),
         hidden_size=size("hidden_size"),
@@ -90,7 +92,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         max_length=max_length,
         most_length=most_length,
-        eos_token_ids=_read_eos_token_ids([raw, generation], size("vocab_size")),
+        eos_token_ids=_read_eos_token_ids(ends, size("vocab_size")),
         dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
     )
 
@@ -116,11 +118,10 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
     return {key.replace("max_new_tokens", "max_tokens"): value for key, value in given.items()}
 
 
-def _read_eos_token_ids(configs: list[dict[str, Any]], vocab_size: int) -> tuple[int, ...]:
-    """Each config may give none, one or a list."""
+def _read_eos_token_ids(ends: tuple, vocab_size: int) -> tuple[int, ...]:
+    """Each of `ends` is None, an id or a list of ids."""
     found = []
-    for config in configs:
-        given = config.get("eos_token_id")
+    for given in ends:
         for token in given if isinstance(given, list) else [given]:
             if token is not None and token in range(vocab_size) and token not in found:
                 found.append(token)

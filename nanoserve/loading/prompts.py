@@ -1,11 +1,13 @@
 """Checks a prompt and its sampling params against the model, and makes the engine's own copies."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from nanoserve.loading.messages import read_messages
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.checks import check, check_list, check_names
@@ -30,9 +32,11 @@ class PromptReader:
         return self.tokenizer
 
     def render_chat(self, messages: Any, **options: Any) -> Prompt:
-        text = self.get_tokenizer().apply_chat_template(messages, tokenize=False, **options)
-        # The template writes BOS itself where the model wants one.
-        return {"prompt": text, "prompt_token_ids": self._encode(text, add_special_tokens=False)}
+        messages = read_messages(messages, knows_developers=True)  # it may hold an iterator
+        apply = partial(self.get_tokenizer().apply_chat_template, messages, **options)
+        text = self._check_text(apply(tokenize=False))
+        # Not the text's own tokens, since a message may spell a special one.
+        return {"prompt": text, "prompt_token_ids": apply(tokenize=True)}
 
     def read_params(self, params: SamplingParams | None) -> SamplingParams:
         if params is None:
@@ -69,7 +73,7 @@ class PromptReader:
         elif "prompt_token_ids" in prompt:
             ids = check("a prompt that is not a string", prompt["prompt_token_ids"], list)
         else:
-            ids = self._encode(check("the prompt", text, str), add_special_tokens=True)
+            ids = self.get_tokenizer().encode(self._check_text(text))
         if not 0 < len(ids) < self.max_model_len:
             raise BadValue(
                 f"The prompt has {len(ids)} tokens. It needs 1 to {self.max_model_len - 1}, to "
@@ -82,11 +86,11 @@ class PromptReader:
             )
         return text, self._check_ids("the prompt's token ids", ids), embeds
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _check_text(self, text: Any) -> str:
         most = CHARACTERS_PER_TOKEN * self.max_model_len
-        if len(text) > most:
+        if len(check("the prompt", text, str)) > most:
             raise BadValue(f"The prompt has {len(text):,} characters. Shorten it to {most:,}.")
-        return self.get_tokenizer().encode(text, add_special_tokens)
+        return text
 
     def _check_ids(self, name: str, ids: Any) -> list[int]:
         last = self.model_config.vocab_size - 1

@@ -1,4 +1,4 @@
-"""Text to tokens and back, from the files that transformers writes."""
+"""Text to tokens and back."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,58 +6,58 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import tokenizers
+from nanoserve.loading import chat, tokenizer_files
+from nanoserve.loading.escaping import MARK, Escaper
+from nanoserve.loading.messages import read_messages
+from nanoserve.options.checks import as_list, check, check_list
+from nanoserve.refusals import BadType, BadValue, MissingFile
 
-from nanoserve.loading import chat
-from nanoserve.loading.hub import read_json
-from nanoserve.options.checks import check, check_list
-from nanoserve.options.engine_config import log
-from nanoserve.refusals import BadType, BadValue
-
-SETTINGS_FILES = "chat_template.json", "special_tokens_map.json", "tokenizer_config.json"
 LONG_TEXT = 10_000  # characters, which take several milliseconds to tokenise
-TOKENIZER_FILES = "tokenizer.json", *chat.TEMPLATE_FILES, *SETTINGS_FILES
+TOKENIZER_FILES = "tokenizer.json", *chat.TEMPLATE_FILES, *tokenizer_files.SETTINGS_FILES
 # Arguments of transformers' apply_chat_template, which must not pass for template variables.
 REFUSED = "padding|truncation|max_length|tokenizer_kwargs|return_.*"
-TOKEN_TRAITS = "single_word", "lstrip", "rstrip", "normalized", "special"
+# Any of these shows that a model has a tokenizer, if only in a form that we do not read.
+OLDER_FILES = "tokenizer_config.json", "vocab.json", "tokenizer.model", "tekken.json"
+DEVELOPER = "['\"]developer['\"]"  # in a template that knows that role
 
 
 def read_tokenizer(folder: Path) -> "Tokenizer | None":
     """A model without one still takes and gives token ids."""
-    return Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+    if (folder / "tokenizer.json").exists():
+        return Tokenizer(folder)
+    if any((folder / name).exists() for name in OLDER_FILES):
+        raise MissingFile(
+            f"{folder} has a tokenizer, but no tokenizer.json. Convert it with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    return None
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        path = folder / "tokenizer.json"
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the library raises nothing more precise
-            raise BadValue(f"{path} cannot be read ({error}). Download it again.") from None
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self._settings = _read_settings(folder)
-        self._special = _special_tokens(self._settings)
-        self._add_declared_tokens()
+        self._settings = tokenizer_files.read_settings(folder)
+        self._special = tokenizer_files.named_tokens(self._settings)
+        self.backend = tokenizer_files.read_backend(folder / "tokenizer.json", self._settings)
+        added = self.backend.get_added_tokens_decoder()
+        self.special_texts = {token: each.content for token, each in added.items() if each.special}
+        self._escaper = Escaper(self.backend, self.special_texts)
         self.eos_token: str | None = self._special.get("eos_token")
         self.eos_token_id = self.backend.token_to_id(self.eos_token) if self.eos_token else None
-        self._anchor = self._any_word()
+        tokens = range(self.backend.get_vocab_size())
+        self._anchor = next(([token] for token in tokens if self.decode([token]).isalnum()), [])
         self._anchor_length = len(self.decode(self._anchor))
-
-    def _any_word(self) -> list[int]:
-        for token in range(self.backend.get_vocab_size()):
-            if self.decode([token]).isalnum():
-                return [token]
-        return []
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         check("text", text, str)
         if len(text) < LONG_TEXT:
-            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
-        # Unlike `encode`, this lets go of the GIL, so that another thread's steps can go on.
-        (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return encoding.ids
+            encoding = self.backend.encode(text, add_special_tokens=add_special_tokens)
+        else:  # Unlike `encode`, this lets go of the GIL, so that another thread's steps can go on.
+            (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids = encoding.ids
+        # Training ends each text with EOS. After a prompt, it would have the model start another.
+        has_gained_an_end = len(ids) > 1 and encoding.special_tokens_mask[-1]
+        return ids[:-1] if has_gained_an_end else ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self.backend.decode(token_ids, skip_special_tokens)
@@ -72,16 +72,8 @@ class Tokenizer:
 
     def batch_decode(self, sequences: Any, skip_special_tokens: bool = False) -> list[str]:
         """Each of `sequences` is a list of token ids, or one id. Tensors and arrays do too."""
-        texts = []
-        for given in sequences:
-            ids = given.tolist() if hasattr(given, "tolist") else given
-            texts.append(self.decode([ids] if isinstance(ids, int) else ids, skip_special_tokens))
-        return texts
-
-    @cached_property
-    def special_texts(self) -> dict[int, str]:
-        added = self.backend.get_added_tokens_decoder()
-        return {token: entry.content for token, entry in added.items() if entry.special}
+        lists = [[ids] if isinstance(ids, int) else ids for ids in map(as_list, sequences)]
+        return [self.decode(ids, skip_special_tokens) for ids in lists]
 
     def apply_chat_template(
         self,
@@ -105,45 +97,19 @@ class Tokenizer:
         if tools is not None:
             check_list("tools", tools, dict, most=10_000)
         source = chat.choose_template(self._templates, chat_template, has_tools=tools is not None)
-        given = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
-        variables = given | self._special | variables
-        text = chat.render(source, conversation, variables, continue_final_message)
-        # The template writes BOS itself where the model wants one.
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+        messages = read_messages(conversation, knows_developers=bool(re.search(DEVELOPER, source)))
+        supplied = {"tools": tools, "documents": variables.pop("documents", None)}
+        if tokenize and not self.backend.encode_special_tokens:  # or else no text is special
+            messages, supplied = self._escaper.escape([messages, supplied])
+        variables = self._special | variables | supplied
+        variables["add_generation_prompt"] = add_generation_prompt
+        text = chat.render(source, messages, variables, go_on=continue_final_message)
+        if not tokenize:
+            return text
+        if MARK in text:
+            return self._escaper.encode(text)
+        return self.encode(text, add_special_tokens=False)  # the template writes any BOS itself
 
     @cached_property
     def _templates(self) -> dict[str, str]:
         return chat.read_templates(self._folder, self._settings.get("chat_template"))
-
-    def _add_declared_tokens(self) -> None:
-        """tokenizer_config.json may declare tokens that tokenizer.json lacks."""
-        known = {entry.content for entry in self.backend.get_added_tokens_decoder().values()}
-        declared = self._settings.get("added_tokens_decoder", {})
-        for token in sorted(declared, key=int):
-            entry = declared[token]
-            if entry["content"] not in known:
-                traits = {name: entry[name] for name in TOKEN_TRAITS if name in entry}
-                self.backend.add_tokens([tokenizers.AddedToken(entry["content"], **traits)])
-                given = self.backend.token_to_id(entry["content"])
-                if given != int(token):
-                    log.warning(
-                        "%r is declared as token %s, but is %s.", entry["content"], token, given
-                    )
-
-
-def _read_settings(folder: Path) -> dict[str, Any]:
-    settings = {}
-    for name in SETTINGS_FILES:  # a later file overrides an earlier one
-        for key, value in read_json(folder / name, required=False).items():
-            if value is not None:
-                settings[key] = value
-    return settings
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """bos_token and its like. Each is saved as its text, or as an object that has the text."""
-    special = {}
-    for name, value in settings.items():
-        if name.endswith("_token") and isinstance(value, str | dict):
-            special[name] = value["content"] if isinstance(value, dict) else value
-    return special

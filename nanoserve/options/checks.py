@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import numbers
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from reprlib import repr as show  # cuts long values short
 from typing import Any, get_args
 
@@ -33,6 +33,13 @@ def _is_a(value: Any, kind: type) -> bool:
     if isinstance(value, bool):  # which Python would also take for a number
         return kind is bool
     return isinstance(value, NUMBERS.get(kind, kind))
+
+
+def as_list(value: Any) -> Any:
+    """A tuple, an array or a data set's column as a list. Anything else is left as it is."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def check_list(name: str, values: Any, kind: type, most: int, limits: tuple | None = None) -> list:

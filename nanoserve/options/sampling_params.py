@@ -72,6 +72,8 @@ class SamplingParams(Options):
 
     def __post_init__(self) -> None:
         Options.__post_init__(self)
+        if self.seed == -1:  # vLLM's way to ask for none
+            self.seed = None
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = check_list("stop", [] if stop is None else stop, str, MAX_STOPS)
         for text in self.stop:

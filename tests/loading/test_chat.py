@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.refusals import BadInput, BadValue
 from tests import tiny
 
 TEMPLATE = (
@@ -14,6 +15,7 @@ TEMPLATE = (
     "{% endfor %}{% endif %}]{% endfor %}{% if add_generation_prompt %}>{% endif %}"
 )
 TOOLS = [{"type": "function", "function": {"name": "open"}}]
+BILLING = "x-anthropic-billing-header: cch=1\nHi"
 HI = [{"role": "user", "content": "Hi"}]
 
 
@@ -41,16 +43,16 @@ def call(arguments):
         (call('{"port": 3}'), '[!{"port": 3}]>'),
         (call({"port": 3}), '[!{"port": 3}]>'),
         (call(""), "[!{}]>"),
-        (call("{cut off"), "[!{}]>"),
-        (call("[1]"), "[!{}]>"),
         ({"role": "assistant", "content": None}, "[]>"),
         ({"role": "assistant"}, "[]>"),
         ({"role": "assistant", "content": None, "refusal": "No."}, "[No.]>"),
         ({"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}, "[No.]>"),
         ({"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]}, "[Hm]>"),
-        ({"role": "tool", "content": [{"type": "tool_reference", "name": "open"}]}, "[open]>"),
+        ({"role": "assistant", "content": "Well.", "refusal": "No."}, "[Well.\nNo.]>"),
+        ({"role": "user", "content": "Hi", "id": "m1", "name": "Al", "images": []}, "[Hi]>"),
+        ({"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}, "[Hi]>"),
         ({"role": "user", "content": ("a", "", {"type": "text", "text": None}, "b")}, "[a\nb]>"),
-        ({"role": "system", "content": "x-anthropic-billing-header: cch=1\nHi"}, "[Hi]>"),
+        ({"role": "system", "content": BILLING}, f"[{BILLING}]>"),
         ({"role": "assistant", "content": "a", "tool_calls": None}, "[a]>"),
         ({"role": "assistant", "content": "a", "tool_calls": []}, "[a]>"),
         ({"role": "user", "content": [{"type": "text", "text": "Hi"}]}, "[Hi]>"),
@@ -82,18 +84,22 @@ def only(*roles):
     return f"{{% for m in messages if m.role in {list(roles)} %}}{{{{ m.role }}}}:{{{{ m.content | trim | tojson }}}} {{% endfor %}}"  # noqa: E501
 
 
-def test_a_developer_is_the_system_unless_the_template_names_that_role(prompt_of, caplog):
+def test_a_developer_is_the_system_unless_the_template_names_that_role(prompt_of):
     messages = [{"role": "system", "content": "A"}, *HI, {"role": "developer", "content": "B "}]
     assert prompt_of(messages, only("system", "user")) == 'system:"A\\n\\nB" user:"Hi" '
     expected = 'system:"A" user:"Hi" developer:"B" '
     assert prompt_of(messages, only("system", "user", "developer")) == expected
-    assert not caplog.text
 
 
 @pytest.mark.parametrize(
-    "messages, options, warning",
+    "messages, options, cause",
     [
-        (HI, {"tools": TOOLS}, "ignores tools"),
+        (HI, {"tools": TOOLS}, "drops the tools"),
+        (HI, {"chat_template_kwargs": {"documents": [{"text": "a"}]}}, "drops the documents"),
+        ([{"role": "human", "content": "Hi"}], {}, "drops message 1, of role 'human'"),
+        ([{"role": "user", "content": "Hi", "images": ["a.png"]}], {}, "'images'"),
+        ([*HI, call("[1]")], {}, "JSON object"),
+        ([*HI, {"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}], {}, "arguments"),
         ([*HI, {"role": "tool", "content": "Hi"}], {}, "drops message 2, of role 'tool'"),
         ([*HI, {"role": "User", "content": "Hi"}], {}, "drops message 2"),
         ([*HI, call("")], {}, "tool_calls"),
@@ -103,25 +109,43 @@ def test_a_developer_is_the_system_unless_the_template_names_that_role(prompt_of
         ([{"role": "user", "content": None, "parts": ["Hi"]}], {}, "'parts'"),
     ],
 )
-def test_nothing_vanishes_without_a_word(prompt_of, caplog, messages, options, warning):
-    prompt_of(messages, only("user", "assistant"), **options)
-    assert warning in caplog.text
+def test_what_would_not_reach_the_model_is_refused(prompt_of, messages, options, cause):
+    with pytest.raises(BadValue, match=cause):
+        prompt_of(messages, only("user", "assistant"), **options)
 
 
-def test_a_template_that_loops_over_its_tools_is_checked_too(prompt_of, caplog):
-    prompt_of(HI, "{% for tool in tools %}{{ tool }}{% endfor %}", tools=TOOLS)
-    assert "drops message 1" in caplog.text
+def test_a_template_that_loops_over_its_tools_is_checked_too(prompt_of):
+    with pytest.raises(BadValue, match="drops message 1"):
+        prompt_of(HI, "{% for tool in tools %}{{ tool }}{% endfor %}", tools=TOOLS)
 
 
-def test_a_template_that_takes_only_parts_gets_parts(prompt_of, caplog):
+def test_a_template_that_shows_only_one_call(prompt_of):
+    template = "{{ messages[0].tool_calls[0].function.name }}"
+    assert prompt_of([call("")], template) == "open"
+    with pytest.raises(BadValue, match="all but the first"):
+        prompt_of([call("") | {"tool_calls": call("")["tool_calls"] * 2}], template)
+
+
+def test_a_key_that_the_template_knows_is_welcome(prompt_of):
+    message = {"role": "assistant", "function_call": {"name": "f"}}
+    assert prompt_of([message], "{{ messages[0].function_call.name }}") == "f"
+
+
+def test_parts_that_come_from_an_iterator(folder):
+    parts = iter([{"type": "text", "text": "cats"}])
+    engine = tiny.engine(folder).engine
+    expected = engine.render_chat([{"role": "user", "content": "cats"}])
+    assert engine.render_chat([{"role": "user", "content": parts}]) == expected
+
+
+def test_a_template_that_takes_only_parts_gets_parts(prompt_of):
     loop = "{% for part in m['content'] %}[{{ part.text }}]{% endfor %}"
     assert prompt_of(HI, "{% for m in messages %}" + loop + "{% endfor %}") == "[Hi]"
-    assert not caplog.text
 
 
-def test_what_a_template_uses_gets_no_warning(prompt_of, caplog):
-    prompt_of([*HI, call('{"a": 1}'), {"role": "tool", "content": "2"}], tools=TOOLS)
-    assert not caplog.text
+def test_what_a_template_uses_is_not_refused(prompt_of):
+    messages = [*HI, call('{"a": 1}'), {"role": "tool", "content": "2"}]
+    assert prompt_of(messages, tools=TOOLS).endswith('[Hi][!{"a": 1}][2]>')
 
 
 @pytest.mark.parametrize("prompt", [HI, HI[0]], ids=["a list", "one"])
@@ -136,8 +160,9 @@ def test_messages_in_place_of_a_prompt(folder, prompt):
 
 
 def test_a_template_that_asks_for_none_gets_it(prompt_of):
-    assert prompt_of([call("")], "{{ messages[0].content is string }}") == "False"
-    assert prompt_of([call("")], "{{ 'a' + messages[0].content }}") == "a"
+    count = "{{ messages[0].tool_calls | length }}"
+    assert prompt_of([call("")], "{{ messages[0].content is string }}" + count) == "False1"
+    assert prompt_of([call("")], "{{ 'a' + messages[0].content }}" + count) == "a1"
 
 
 @pytest.mark.parametrize("content", ["content", "content | trim"])
@@ -163,27 +188,31 @@ def test_continuing_the_last_message_as_transformers_does(folder, prompt_of, con
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
         ([{"role": "user", "content": [{"image_url": "a.png"}]}], {}, "image_url"),
         ([{"role": "user", "content": [{"type": "text", "txet": "Hi"}]}], {}, "txet"),
+        ([{"role": "tool", "content": [{"type": "tool_reference"}]}], {}, "tool_reference"),
+        ([call("")], {"continue_final_message": True, "add_generation_prompt": False}, "cut off"),
+        ([{"role": "assistant", "tool_calls": 5}], {}, "tool_calls"),
         ([{"role": "user", "contnet": "Hi"}], {}, "no content"),
         ([{"from": "human", "value": "Hi"}], {}, '"role": "user"'),
         ([{"role": "assistant", "tool_calls": [{"type": "custom"}]}], {}, "custom"),
     ],
 )
 def test_refusals(prompt_of, messages, options, error):
-    with pytest.raises((ValueError, TypeError), match=error):
+    with pytest.raises(BadInput, match=error):
         prompt_of(messages, **options)
 
 
 @pytest.mark.parametrize("place", ["list", "folder"])
 def test_tools_choose_the_template_for_them(tmp_path, place):
+    shown = " {{ messages[0].content }} {{ (tools or []) | length }}"
     config = tiny.save_tokenizer(tmp_path) / "tokenizer_config.json"
-    named = [{"name": name, "template": f"{{{{ '{name}' }}}}"} for name in ("default", "tool_use")]
+    named = [{"name": name, "template": name + shown} for name in ("default", "tool_use")]
     tiny.edit_json(config, chat_template=named if place == "list" else named[:1])
     if place == "folder":
         (tmp_path / "additional_chat_templates").mkdir()
-        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tool_use")
+        (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("tool_use" + shown)
     render = Tokenizer(tmp_path).apply_chat_template
     texts = [render(HI, tokenize=False, tools=tools) for tools in (None, TOOLS)]
-    assert texts == ["default", "tool_use"]
+    assert texts == ["default Hi 0", "tool_use Hi 1"]
 
 
 def test_a_token_that_only_the_settings_declare(tmp_path):

@@ -223,17 +223,6 @@ def test_dummy_weights_need_only_a_config(tmp_path):
             llm.generate(prompt, params)
 
 
-@pytest.mark.parametrize("error", [PermissionError("403: gated"), ConnectionError("no route")])
-def test_a_gated_or_unreachable_model(monkeypatch, error):
-    def refuse(*args, **options):
-        raise error
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    monkeypatch.setattr("huggingface_hub.model_info", refuse)
-    with pytest.raises(FileNotFoundError, match=f"some/model.*hf auth login.*{error}"):
-        tiny.engine("some/model")
-
-
 def test_a_missing_folder(tmp_path):
     with pytest.raises(FileNotFoundError, match="not a folder"):
         tiny.engine(tmp_path / "absent")

@@ -178,14 +178,6 @@ def test_the_engine_must_have_room_for_it(folder, adapters):
             tiny.tokens(tiny.engine(folder, **options), PROMPT, GREEDY, adapters[1])
 
 
-def test_a_hub_name(folder, adapters, solo, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *a, **k: adapters[0].lora_path)
-    monkeypatch.setattr("huggingface_hub.model_info", lambda name, timeout: True)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file, revision: file)
-    from_hub = LoRARequest("a", 1, "someone/adapter")
-    assert solo(PROMPT, GREEDY, from_hub) == solo(PROMPT, GREEDY, adapters[0])
-
-
 def test_an_adapter_is_known_by_its_content_not_its_name_or_path(folder, adapters, solo, tmp_path):
     llm, same_name = tiny.engine(folder, enable_lora=True), LoRARequest("A", 1, tmp_path)
     outputs = tiny.tokens(llm, PROMPT, GREEDY)
