@@ -10,10 +10,11 @@ from nanoserve.cli.text_file import read_text
 from nanoserve.options.checks import kind_of
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
-from nanoserve.refusals import BadValue, naming
+from nanoserve.refusals import BadValue, naming, refusing
 
 # Where the command differs from the library: it should give a whole, sensible answer.
-DEFAULTS = {"max_tokens": 1024, "temperature": 0.6}
+# And its process is its own, so freezing keeps no caller's garbage alive.
+DEFAULTS = {"max_tokens": 1024, "temperature": 0.6, "freeze_gc": True}
 WITHOUT_OWN_FLAG = {"seed", "enable_lora", "max_loras"}  # other flags set these
 WITHOUT_OWN_FLAG |= {"max_logprobs", "detokenize", "enable_prompt_embeds"}  # of no use here
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,8 +34,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--model", default=MODEL, help="a hub name or a folder (default: %(default)s)")
     add("--input", metavar="FILE", help="text lines, JSON, JSON Lines or CSV; - is standard input")
     add("--input-format", choices=["text", "jsonl", "csv"], help="by default its name decides")
-    add("--input-encoding", type=encoding, metavar="NAME", help="if it is not UTF-8, as in cp1252")
-    add("--prompt-key", metavar="KEY", help="the key or column of the prompts (default: prompt)")
+    add("--input-encoding", metavar="NAME", help="if it is not UTF-8, as in cp1252")
+    add("--prompt-key", action="append", metavar="KEY", help="the prompts' key; repeat to join")
+    add("--copy-key", action="append", default=[], metavar="KEY", help="only for the output")
     add("--output", metavar="FILE", help="write JSON Lines in place of text; - is standard output")
     add("--chat", action="store_true", help="hold a conversation, with a turn for each line")
     add("--system", metavar="TEXT", help="a system message, to go before each conversation")
@@ -45,7 +47,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add = _add_options(parser, "sampling", SamplingParams)
     add("--stop", action="append", metavar="TEXT", help="stop at this text; may be repeated")
     add("--stop-token-ids", type=int, action="append", metavar="N", help="may be repeated")
-    add("--logit-bias", type=token_biases, metavar="JSON", help='by token id: {"42": -5}')
+    add("--logit-bias", metavar="JSON", help='by token id: {"42": -5}')
     add("--regex", help="the reply must match this")
     add("--json-schema", metavar="FILE", help="the reply must be JSON of this schema, or {...}")
     add = _add_options(parser, "engine", EngineConfig)
@@ -76,23 +78,6 @@ def _add_options(parser: Parser, title: str, options: Any) -> Any:
     return add
 
 
-def encoding(name: str) -> str:
-    try:
-        b"a".decode(name, errors="replace")
-    except LookupError:
-        raise ValueError(name) from None
-    return name
-
-
-def token_biases(text: str) -> dict[int, float]:
-    return _with_token_ids(json_file.parse(text))
-
-
-def _with_token_ids(biases: Any) -> dict[int, float]:
-    """JSON's keys are always strings."""
-    return {int(token): bias for token, bias in dict(biases).items()}
-
-
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     options = _pick(args, EngineConfig) | {"enable_lora": args.lora is not None, "max_loras": 1}
     if args.num_speculative_tokens is not None:
@@ -106,6 +91,9 @@ def sampling_params(args: argparse.Namespace) -> SamplingParams:
     del options["seed"]
     if args.output is None and (args.logprobs is not None or args.prompt_logprobs is not None):
         raise BadValue("logprobs are written only as JSON Lines. Add --output FILE.")
+    if args.logit_bias is not None:
+        biases = json_file.parse("--logit-bias", args.logit_bias)
+        options["logit_bias"] = _with_token_ids("--logit-bias", biases)
     schema = args.json_schema
     if schema and not schema.startswith("{"):
         schema = read_text(schema)
@@ -125,7 +113,7 @@ def with_own_options(
             if isinstance(options.get(name), dict):
                 options[name] = _without_nulls(options[name]) or getattr(params, name)
         if isinstance(options.get("logit_bias"), dict):
-            options["logit_bias"] = _with_token_ids(options["logit_bias"])
+            options["logit_bias"] = _with_token_ids("logit_bias", options["logit_bias"])
         if isinstance(options.get("structured_outputs"), dict):
             options["structured_outputs"] = StructuredOutputsParams(**options["structured_outputs"])
         params = dataclasses.replace(params, **options)
@@ -133,6 +121,12 @@ def with_own_options(
         if args.output is None and (wants_logprobs or not params.detokenize):
             raise BadValue("logprobs and token ids are written only as JSON Lines. Add --output.")
     return params
+
+
+def _with_token_ids(name: str, biases: Any) -> dict[int, float]:
+    """JSON's keys are always strings."""
+    with refusing((ValueError, TypeError), f'{name} must be like {{"42": -5}}.'):
+        return {int(token): bias for token, bias in dict(biases).items()}
 
 
 def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanoserve.options.checks import check
-from nanoserve.refusals import BadValue, naming
+from nanoserve.refusals import refusing
 
 BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+NOT_JSON = ValueError, RecursionError
 DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
 
 
@@ -24,8 +25,9 @@ def read_objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
             return
         line += text.count("\n", previous_start, start)
         place = f"{name}, line {line}"
-        with naming(place):
-            value, end = _decode(text, start)
+        with refusing(NOT_JSON, f'{place}: not JSON. Put one {{"prompt": "..."}} on a line.'):
+            value, end = DECODER.raw_decode(text, start)
+            json.dumps(value)  # it has to go out again, and may be nested too deeply for that
         if isinstance(value, list):
             for number, item in enumerate(value, start=1):
                 item_place = f"{place}, item {number}"
@@ -34,18 +36,6 @@ def read_objects(name: str, text: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield place, check(place, value, dict)
 
 
-def _decode(text: str, start: int) -> tuple[Any, int]:
-    try:
-        value, end = DECODER.raw_decode(text, start)
-        json.dumps(value)  # it has to go out again, and may be nested too deeply for that
-    except (ValueError, RecursionError) as error:
-        raise BadValue(f'not JSON ({error}). Put one {{"prompt": "..."}} on a line.') from None
-    return value, end
-
-
-def parse(text: str) -> Any:
-    """One value. Nesting that is too deep is a ValueError like any other."""
-    try:
+def parse(name: str, text: str) -> Any:
+    with refusing(NOT_JSON, f"{name} is not JSON."):
         return DECODER.decode(text)
-    except RecursionError:
-        raise BadValue("the JSON is nested too deeply") from None

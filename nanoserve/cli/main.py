@@ -3,10 +3,10 @@
 import logging
 import os
 import sys
+import traceback
 from argparse import Namespace
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TextIO
 
 from tqdm import tqdm
 
@@ -14,9 +14,9 @@ from nanoserve.cli import flags
 from nanoserve.cli.conversation import converse, prompt_of
 from nanoserve.cli.explain import explain
 from nanoserve.cli.prompt_file import Record, read_records
-from nanoserve.cli.results import OutputError, Tally, Writer, harmless, silence
+from nanoserve.cli.results import OutputError, Tally, Writer, harmless, open_output, silence
 from nanoserve.cli.signals import Terminated, raising_on_signals
-from nanoserve.cli.text_file import read_text
+from nanoserve.cli.text_file import STDIN, read_text
 from nanoserve.cli.trace import tracing
 from nanoserve.engine.engine import Engine
 from nanoserve.llm import LLM
@@ -24,10 +24,9 @@ from nanoserve.options.lora_request import LoRARequest
 from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.refusals import BadInput, BadValue, naming
 
-STDIN = 0  # as a file descriptor
-
 
 def main(argv: list[str]) -> int:
+    writer = None
     try:
         args = flags.parse(argv)
         params = flags.sampling_params(args)
@@ -46,35 +45,33 @@ def main(argv: list[str]) -> int:
             if args.explain:
                 llm.engine.observer = partial(explain, llm.engine.scheduler, llm.get_tokenizer())
             alone = len(records) == 1 and all_params[0].n == 1
-            # Only now, so that a run which fails to start leaves an earlier output as it was.
             with raising_on_signals(), trace(llm.engine, args), open_output(args.output) as out:
                 if args.chat:
                     return converse(llm, params, lora, args)
                 writer = Writer(out, records, as_json=args.output is not None, alone=alone)
                 return run(llm.engine, writer, alone, args)
-    except Terminated:
-        return 143
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:
         silence(sys.stdout)
         return 141
-    except (BadInput, OSError, OutputError) as error:
+    except (BadInput, OutputError) as error:
         one_line = " ".join(str(error).split())
         print("error:", harmless(one_line), file=sys.stderr)
         return 3 if isinstance(error, OutputError) else 2
+    except KeyboardInterrupt as interrupt:
+        status = 143 if isinstance(interrupt, Terminated) else 130
+    except Exception:  # a bug, in the engine or in a change to it
+        traceback.print_exc()
+        status = 4
+    if writer:
+        saved = f"{writer.num_written} of {len(records)} prompts"
+        print(f"[stopped early: the results of {saved} are in {out.name}]", file=sys.stderr)
+    return status
 
 
 def trace(engine: Engine, args: Namespace) -> AbstractContextManager[None]:
     if args.trace is None:
         return nullcontext()
     return tracing(args.trace, on_gpu=engine.config.device != "cpu")
-
-
-def open_output(name: str | None) -> AbstractContextManager[TextIO]:
-    if name is None or name == "-":
-        return nullcontext(sys.stdout)
-    return open(name, "w", encoding="utf-8")
 
 
 def refuse_conflicts(args: Namespace) -> None:
@@ -96,7 +93,9 @@ def gather_records(args: Namespace) -> list[Record]:
         if args.prompts:
             raise BadValue("Give prompts as arguments or with --input, not both.")
         text = read_text(args.input, args.input_encoding or "utf-8")
-        records = read_records(args.input, text, args.input_format, args.prompt_key)
+        records = read_records(
+            args.input, text, args.input_format, args.prompt_key or [], args.copy_key
+        )
     elif args.input_format or args.input_encoding or args.prompt_key:
         raise BadValue(
             "--input-format, --input-encoding and --prompt-key describe --input. Add --input FILE, "
@@ -140,8 +139,7 @@ def run(engine: Engine, writer: Writer, alone: bool, args: Namespace) -> int:
                     elif streaming:
                         writer.stream(result)
                 writer.write_what_is_due()
-    except KeyboardInterrupt:
+    finally:
         writer.write_all_finished()
-        raise
     print(f"[{engine.config.device}, {engine.config.backend}: {tally}]", file=sys.stderr)
     return 1 if tally.endings["abort"] else 0

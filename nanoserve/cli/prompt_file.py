@@ -1,8 +1,8 @@
 """Turns an input file, whatever its format, into records: a prompt and what goes with it."""
 
 import difflib
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from reprlib import repr as show
 from typing import Any
@@ -19,13 +19,11 @@ from nanoserve.refusals import BadType, BadValue, naming
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 SHAPES = f'A line is {{"prompt": "Hi"}} or {{"messages": {SHAPE}}}.'
 OPTIONS_KEY = "sampling_params"
-OPTION_LIKE = [
-    OPTIONS_KEY,
-    *SamplingParams.__dataclass_fields__,
-    *VLLM_ONLY["SamplingParams"],
-    *("max_new_tokens", "max_completion_tokens", "do_sample", "temp"),
-    *("response_format", "system", "tools"),
-]
+# A key that is like one of these was probably meant to change the reply.
+SUSPECTS = [OPTIONS_KEY, *SamplingParams.__dataclass_fields__, *VLLM_ONLY["SamplingParams"]]
+SUSPECTS += ["max_new_tokens", "max_completion_tokens", "do_sample", "temp", "response_format"]
+SUSPECTS += ["system", "system_prompt", "tools", "input"]
+PARTS = "instruction", "context", "history"  # and these, unless the prompt's key says it is whole
 
 
 @dataclass
@@ -36,101 +34,90 @@ class Record:
     options: dict[str, Any] = field(default_factory=dict)  # its own sampling params
 
 
-def read_records(name: str, text: str, form: str | None, prompt_key: str | None) -> list[Record]:
-    """Only the file's name or `form` makes it anything but a prompt on each line."""
+def read_records(
+    name: str, text: str, form: str | None, keys: list[str], copied: list[str]
+) -> list[Record]:
+    """`keys` hold the prompt, and `copied` are only for the output. Either may be empty."""
     chosen = form or FORMATS.get(Path(name).suffix.lower(), "text")
     if chosen == "jsonl":
-        objects = json_file.read_objects(name, text)
-        return _with_warnings([_from_object(*item, prompt_key) for item in objects])
-    if chosen == "csv":
-        key = prompt_key or "prompt"
-        header = table_file.find_header(text, key)
-        if header is not None:
-            rows = table_file.read_rows(name, text, header)
-            return _with_warnings([_from_row(*row, key) for row in rows])
-        problem = f"{name} has no column {key!r}, only {_listed(table_file.likely_columns(text))}"
-        if form or prompt_key:
-            raise BadValue(f"{problem}. Name one of them with --prompt-key.")
-        log.warning(
-            "%s, so each line is a prompt. Name a column with --prompt-key, or confirm this with "
-            "--input-format text.",
-            problem,
-        )
-    elif prompt_key is not None:
+        objects = list(json_file.read_objects(name, text))
+        records = [_record(place, fields, fields, keys, copied) for place, fields in objects]
+    elif chosen == "csv" and (form or keys or not table_file.is_only_sentences(text)):
+        keys, rows = table_file.read_rows(name, text, keys or ["prompt"])
+        records = [_record(place, row, _cells(place, row), keys, copied) for place, row in rows]
+    elif keys:
         raise BadValue(f"--prompt-key needs keys, and {name} is text. Add --input-format.")
-    return _from_lines(name, text)
+    else:
+        records = _from_lines(name, text)
+    for key in keys:
+        if records and all(key not in record.fields for record in records):
+            raise BadValue(f"Nothing in {name} has the key {key!r}. Check --prompt-key.")
+    return records
 
 
 def _from_lines(name: str, text: str) -> list[Record]:
-    records = []
-    # Not splitlines(), which also splits at characters that a prompt may contain.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip():
-            if BOM in line:
-                log.warning(
-                    "%s, line %d has a byte-order mark inside it. If files were joined, "
-                    "the first lacks its last newline.",
-                    name,
-                    number,
-                )
-            records.append(Record(f"{name}, line {number}", {"prompt": line}, prompt=line))
-    return records
+    if BOM in text:
+        log.warning("%s has a byte-order mark inside a line. Were two files joined there?", name)
+    lines = enumerate(text.split("\n"), start=1)  # splitlines() would also split inside a prompt
+    filled = [(number, line) for number, line in lines if line.strip()]
+    return [Record(f"{name}, line {number}", {"prompt": line}, line) for number, line in filled]
 
 
-def _from_object(place: str, fields: dict[str, Any], prompt_key: str | None) -> Record:
-    """A key whose value is null counts as absent."""
+def _cells(place: str, row: dict[str, str]) -> dict[str, Any]:
+    """A table's row, as an object would have it."""
+    given: dict[str, Any] = {column: cell for column, cell in row.items() if cell.strip()}
+    if OPTIONS_KEY in given:
+        given[OPTIONS_KEY] = json_file.parse(f"{place}: {OPTIONS_KEY}", given[OPTIONS_KEY])
+    return given
+
+
+def _record(place: str, fields: dict, given: dict, keys: list[str], copied: list[str]) -> Record:
+    given = {key: value for key, value in given.items() if value is not None}
     with naming(place):
-        keys = [prompt_key] if prompt_key else ["prompt", "messages"]
-        given = [key for key in keys if fields.get(key) is not None]
-        if len(given) > 1:
-            raise BadValue('give either "prompt" or "messages", not both.')
-        if not given:
-            raise BadValue(
-                f"{' or '.join(map(repr, keys))} is missing or null. The keys here are "
-                f"{_listed(fields)}: name the prompt's with --prompt-key. {SHAPES}"
-            )
-        (key,) = given
-        prompt = fields[key]
-        is_text = isinstance(prompt, str) and key != "messages"
-        is_chat = isinstance(prompt, list) and all(
-            isinstance(m, dict) and "role" in m for m in prompt
-        )
-        if not is_text and not is_chat:
-            raise BadType(f"{key} is {show(prompt)}. {SHAPES}")
-        options = fields.get(OPTIONS_KEY)
-        return Record(
-            place, fields, prompt, {} if options is None else check(OPTIONS_KEY, options, dict)
-        )
-
-
-def _from_row(place: str, row: dict[str, str], prompt_key: str) -> Record:
-    with naming(place):
-        column = prompt_key
-        if column not in row:
-            column = next(name for name in row if table_file.is_same_name(name, prompt_key))
-        if not row[column].strip():
-            raise BadValue(f"the cell under {column!r} is empty. Fill it, or delete the row.")
-        options = {}
-        if row.get(OPTIONS_KEY, "").strip():
-            with naming(OPTIONS_KEY):
-                options = json_file.parse(row[OPTIONS_KEY])
-        return Record(place, row, row[column], check(OPTIONS_KEY, options, dict))
-
-
-def _with_warnings(records: list[Record]) -> list[Record]:
-    """Warn once of each key that its author may have meant as an option."""
-    seen = {OPTIONS_KEY}
-    for record in records:
-        for key in sorted(record.fields.keys() - seen):
-            seen.add(key)
-            if difflib.get_close_matches(key.lower(), OPTION_LIKE, cutoff=0.9):
-                log.warning(
-                    '%s: %r is only copied to the output. Options go under "sampling_params".',
-                    record.place,
-                    key,
+        prompt = _take_prompt(given, keys)
+        options = check(OPTIONS_KEY, given.pop(OPTIONS_KEY, {}), dict)
+        is_whole = not keys or keys[0].lower() in ("prompt", "messages")
+        for key, value in given.items():
+            is_a_result = key.endswith("logprobs") and isinstance(value, list)  # of an earlier run
+            if key in copied or value in ("", [], {}) or is_a_result:
+                continue
+            if _is_suspect(key) or (key.lower() in PARTS and not is_whole):
+                raise BadValue(
+                    f"{key!r} would not reach the model. Join a text to the prompt with a "
+                    f'--prompt-key for each part. Options go under "{OPTIONS_KEY}", and a system '
+                    f'message under "messages". If it is only for the output, add --copy-key {key}.'
                 )
-    return records
+    return Record(place, fields, prompt, options)
 
 
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(show(name) for name in list(names)[:20]) or "none"
+def _take_prompt(given: dict[str, Any], keys: list[str]) -> str | list:
+    if not keys and "prompt" in given and "messages" in given:
+        raise BadValue('give either "prompt" or "messages", not both.')
+    keys = keys or ["prompt", "messages"]
+    parts = {key: given.pop(key) for key in keys if key in given}
+    if not parts:
+        filled = ", ".join(map(show, list(given)[:20])) or "none"
+        raise BadValue(
+            f"{' or '.join(map(repr, keys))} is missing or empty. The filled keys are {filled}: "
+            f"name the prompt's with --prompt-key. {SHAPES}"
+        )
+    if "messages" not in parts and all(isinstance(part, str) for part in parts.values()):
+        return "\n\n".join(part for part in parts.values() if part)
+    messages, *others = parts.values()
+    if others or not isinstance(messages, list) or not all(map(_is_a_message, messages)):
+        raise BadType(f"the prompt is {show(parts)}. {SHAPES}")
+    if messages and messages[-1]["role"] == "assistant":
+        raise BadValue(
+            "the conversation ends with the assistant's answer, which the model would be shown. "
+            'Move that message to a key of its own, such as "answer", which goes to the output.'
+        )
+    return messages
+
+
+def _is_a_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+@cache
+def _is_suspect(key: str) -> bool:
+    return bool(difflib.get_close_matches(key.lower(), SUSPECTS, cutoff=0.9))

@@ -4,16 +4,20 @@ import errno
 import json
 import os
 import re
+import secrets
+import shutil
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from nanoserve.cli.prompt_file import Record
 from nanoserve.options.outputs import CompletionOutput, RequestOutput
+from nanoserve.refusals import refusing
 
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # What json.dumps leaves alone, though it could reach a terminal, split a line, or not be encoded.
@@ -22,6 +26,26 @@ UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 class OutputError(Exception):
     """The output could not be written in mid-run, as on a full disk."""
+
+
+@contextmanager
+def open_output(name: str | None) -> Iterator[TextIO]:
+    """Earlier results stay where they are until the new ones, which go beside them, are whole."""
+    if name is None or name == "-":
+        yield sys.stdout
+        return
+    path = os.path.realpath(name)
+    has_results = os.path.isfile(path) and os.path.getsize(path) > 0
+    with ExitStack() as files:
+        with refusing(OSError, "--output cannot be written."):
+            out = files.enter_context(open(name, "a", encoding="utf-8"))
+            if has_results:
+                beside = f"{path}.{secrets.token_hex(4)}.partial"
+                out = files.enter_context(open(beside, "x", encoding="utf-8"))
+                shutil.copymode(path, beside)
+        yield out
+    if has_results:
+        os.replace(beside, path)
 
 
 class Writer:
@@ -48,7 +72,6 @@ class Writer:
         while self.num_written in self.finished:
             with tqdm.external_write_mode():  # clears the progress bar for the moment
                 self._write(self.num_written)
-            self.num_written += 1
 
     def write_all_finished(self) -> None:
         """For a run that ends early: keep the results that were waiting for an earlier one."""
@@ -65,6 +88,7 @@ class Writer:
                 text += harmless(sample.text[self.num_streamed :]) + self.ending
         del self.finished[index]
         self._emit(text)
+        self.num_written += 1
 
     def _emit(self, text: str) -> None:
         size_before = None

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -23,10 +22,9 @@ def leave_at_once_on_signals() -> None:
 def raising_on_signals() -> Iterator[None]:
     """During the run a signal is an exception, so that the finished results can be written."""
     replaced = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in signal.SIGINT, signal.SIGTERM:
-            if signal.getsignal(number) is _leave:
-                replaced[number] = signal.signal(number, _raise)
+    for number in signal.SIGINT, signal.SIGTERM:
+        if signal.getsignal(number) is _leave:
+            replaced[number] = signal.signal(number, _raise)
     try:
         yield
     finally:

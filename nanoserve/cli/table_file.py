@@ -2,13 +2,15 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from reprlib import repr as show
 from typing import NamedTuple
 
 from nanoserve.options.engine_config import log
-from nanoserve.refusals import BadValue
+from nanoserve.refusals import BadValue, refusing
 
 DELIMITERS = ",", ";", "\t", "|"
 NO_DELIMITER = "\x1f"  # for a table of one column, where a comma is only a comma
@@ -32,7 +34,7 @@ def find_header(text: str, prompt_key: str) -> Header | None:
         for index, (num_lines, cells) in enumerate(rows):
             columns = [cell.strip() for cell in cells]
             num_filled = len([column for column in columns if column])
-            if any(is_same_name(column, prompt_key) for column in columns):
+            if prompt_key.casefold() in map(str.casefold, columns):
                 below = [row for _, row in rows[index + 1 :] if row]
                 fits = len(columns) > 1 and all(len(row) == len(columns) for row in below[:1])
                 if has_title and not fits:  # likelier a prompt that has that word in it
@@ -48,14 +50,10 @@ def find_header(text: str, prompt_key: str) -> Header | None:
     return None
 
 
-def likely_columns(text: str) -> list[str]:
-    """The first row's cells, for a message that helps to choose --prompt-key."""
-    first_rows = [cells for d in DELIMITERS for _, cells in _top_rows(text.lstrip(), d)[:1]]
-    return max(first_rows, key=len, default=[])
-
-
-def is_same_name(column: str, key: str) -> bool:
-    return column.casefold() == key.casefold()
+def is_only_sentences(text: str) -> bool:
+    """A spreadsheet would have saved a name first, and quotes or delimiters without a space."""
+    first_line = text.strip().partition("\n")[0]
+    return " " in first_line and not re.search(r'(?m)[,;|]\S|\t|^"|\A.*[,;|]', text.strip())
 
 
 def _top_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -68,8 +66,18 @@ def _top_rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
-def read_rows(name: str, text: str, header: Header) -> list[tuple[str, dict[str, str]]]:
-    """Each row, with its place in the file."""
+def read_rows(name: str, text: str, keys: list[str]) -> tuple[list[str], list[tuple[str, dict]]]:
+    """The columns that the keys name, and each row with its place in the file."""
+    header = find_header(text, keys[0])
+    if header is None:
+        rows = [cells for d in DELIMITERS for _, cells in _top_rows(text, d)[:MAX_TITLE_ROWS]]
+        columns = ", ".join(map(show, max(rows, key=len, default=[])[:20]))
+        raise BadValue(
+            f"{name} has no column {keys[0]!r}, only {columns}. Name "
+            "one with --prompt-key. If each line is a prompt, add --input-format text."
+        )
+    spelt = {column.casefold(): column for column in header.columns}
+    keys = [key if key in header.columns else spelt.get(key.casefold(), key) for key in keys]
     if header.has_title:
         log.warning("%s: what is above the header, on line %d, is skipped.", name, header.num_lines)
     named = [column for column in header.columns if column]
@@ -77,11 +85,11 @@ def read_rows(name: str, text: str, header: Header) -> list[tuple[str, dict[str,
         raise BadValue(f"{name}: two columns have the same name. Rename one of {named}.")
     csv.field_size_limit(2**31 - 1)
     try:
-        return list(_rows(name, text, header, has_quoting=True))
+        return keys, list(_rows(name, text, header, has_quoting=True))
     except BadValue:
         if header.delimiter != "\t":
             raise
-    return list(_rows(name, text, header, has_quoting=False))  # TSV often has none
+    return keys, list(_rows(name, text, header, has_quoting=False))  # TSV often has none
 
 
 def _rows(
@@ -97,12 +105,8 @@ def _rows(
     )
     while True:
         place = f"{name}, line {header.num_lines + reader.line_num + 1}"
-        try:
+        with refusing(csv.Error, f'{place}: put the cell in quotes, and write "" for each inside.'):
             cells = next(reader, None)
-        except csv.Error as error:
-            raise BadValue(
-                f'{place}: {error}. Put the cell in quotes, and write "" for each quote inside it.'
-            ) from None
         if cells is None:
             return
         stripped = [cell.strip() for cell in cells]

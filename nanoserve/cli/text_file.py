@@ -1,62 +1,52 @@
 """Reads a file as text, however it was saved: any BOM, line ending or locale."""
 
-import codecs
+import json
 import os
 import re
-import stat
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import BinaryIO
 
-from nanoserve.refusals import BadValue
+from nanoserve.refusals import BadValue, refusing
 
 BOM = "\ufeff"
+STDIN = 0  # as a file descriptor
 MAX_PIPED_BYTES = 2**28  # a pipe or a device may have no end
-# UTF-32's marks begin with UTF-16's, so they are tried first.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_LE, codecs.BOM_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
+PACKED = ".gz", ".bz2", ".xz", ".zst"  # a short one may have no NUL to show that it is no text
 
 
 def read_text(name: str, encoding: str = "utf-8") -> str:
     """A file, or standard input for "-", with every line ending as a newline."""
-    with nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
-        data = _read_to_the_end(name, file)
+    is_a_file = os.path.isfile(STDIN if name == "-" else name)
+    with refusing(OSError, f"{name} cannot be read."), _open(name) as file:
+        data = file.read(-1 if is_a_file else MAX_PIPED_BYTES + 1)
+    if not is_a_file and len(data) > MAX_PIPED_BYTES:
+        raise BadValue(f"{name} has not ended after {MAX_PIPED_BYTES >> 20} MiB. Save it first.")
     return decode(name, data, encoding)
 
 
-def _read_to_the_end(name: str, file: BinaryIO) -> bytes:
-    with suppress(OSError):
-        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            return file.read()
-    data = file.read(MAX_PIPED_BYTES + 1)
-    if len(data) > MAX_PIPED_BYTES:
-        raise BadValue(
-            f"{name} has not ended after {MAX_PIPED_BYTES // 2**20} MiB. Save it to a file first."
-        )
-    return data
+def _open(name: str) -> AbstractContextManager[BinaryIO]:
+    return nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb")
 
 
 def decode(name: str, data: bytes, encoding: str) -> str:
-    """A byte-order mark, if there is one, overrides `encoding`."""
-    for marked, marks in MARKS.items():
-        if data.startswith(marks):
-            encoding = marked
-            break
+    if json.detect_encoding(data) in ("utf-8-sig", "utf-16", "utf-32"):  # it has a byte-order mark
+        encoding = json.detect_encoding(data)
+    with refusing(LookupError, "--input-encoding needs a name such as cp1252."):
+        text = data.decode(encoding, errors="replace")
+    if "\0" in text or name.lower().endswith(PACKED):
+        raise BadValue(
+            f"{name} is not text. Unpack a compressed file, such as gzip's or a zip, and export "
+            "Parquet or a spreadsheet as JSON Lines or CSV. For UTF-16, add --input-encoding."
+        )
     try:
         text = data.decode(encoding)
-        bad = text.find("\0")  # a NUL means UTF-16 without a BOM, or no text at all
     except UnicodeDecodeError as error:
-        text = error.object[: error.start].decode(encoding, errors="replace")
-        bad = len(text)
-    if bad >= 0:
-        line = _unix_lines(text[:bad]).count("\n") + 1
+        line = _unix_lines(error.object[: error.start].decode(encoding)).count("\n") + 1
         raise BadValue(
             f"{name}, line {line}: this is not {encoding.upper().removesuffix('-SIG')} text. Save "
             "the file as UTF-8, or for --input name its encoding, as in --input-encoding cp1252."
-        )
+        ) from None
     # Files that were joined with `cat` each bring their own mark.
     return re.sub(f"(?m)^{BOM}+", "", _unix_lines(text))
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from nanoserve.engine.engine import Engine
-from nanoserve.refusals import BadValue
+from nanoserve.refusals import BadValue, refusing
 from nanoserve.runner import logprobs
 from nanoserve.runner.model_runner import ModelRunner
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
@@ -37,8 +37,8 @@ def tracing(path: str, on_gpu: bool) -> Iterator[None]:
     """The file is written however the run ends, so Ctrl-C gives a trace of the steps so far."""
     if path == "-":
         raise BadValue("--trace needs a file, since the replies go to standard output.")
-    with open(path, "a", encoding="utf-8"):  # a bad path fails now, and not after the run
-        pass
+    with refusing(OSError, "--trace cannot be written."):  # now, and not after the run
+        open(path, "ab").close()
     activities = [ProfilerActivity.CPU]
     if on_gpu:
         activities.append(ProfilerActivity.CUDA)

@@ -1,6 +1,6 @@
 """The command: in this process where that is enough, and otherwise as a user runs it."""
 
-import io
+import gc
 import json
 import re
 import signal
@@ -24,20 +24,6 @@ FIELDS = [
     "finish_reason",
     "stop_reason",
 ]
-
-
-@pytest.fixture
-def run(folder, capsys, monkeypatch):
-    def run(*args, stdin="", status=0):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        basics = ["--model", folder, "--device", "cpu", "--max-tokens", 6, "--no-freeze-gc"]
-        assert main([*map(str, basics + list(args))]) == status
-        out, err = capsys.readouterr()
-        if status == 2:
-            assert out == "" and err.startswith("error: ") and err.count("\n") == 1
-        return out, err
-
-    return run
 
 
 def records(run, *args, **options):
@@ -140,6 +126,7 @@ def test_a_file_reads_the_same_however_it_was_saved(run, tmp_path, encoding, nam
         (b'{"custom_id": "1", "body": {"messages": []}}', '"role": "user"'),
         (b'{"prompt": "\\ud800"}', "surrogate"),
         (b'{"messages": [{"role": "user"}]}', "content"),
+        (b'{"prompt": "a", "sampling_params": {"logit_bias": {"x": 1}}}', "logit_bias"),
         (b'{"prompt": "caf\xe9"}', "UTF-8"),
         (b'{"prompt": "' + b"z " * 600 + b'"}', "max_model_len=512"),
     ],
@@ -170,6 +157,9 @@ def test_a_bad_line_is_named_before_any_work_and_the_output_is_kept(run, tmp_pat
         (["a", "--output", "absent/out.jsonl"], "absent/out.jsonl"),
         (["a", "--input", INPUT_V1], "not both"),
         (["--input", "absent.txt"], "absent.txt"),
+        (["--input", "."], "cannot be read"),
+        (["a", "--output", "."], "--output"),
+        (["a", "--json-schema", "absent.json"], "absent.json"),
         (["--input", INPUT_V1, "--raw"], "line 2"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -189,18 +179,6 @@ def test_model_output_cannot_drive_the_terminal(run):
     assert run("a", *pattern)[0] == "a\\x1b[2J\\r\\x9b\tb\n"
     out, err = run("a", *pattern, "--output", "-", "--explain")
     assert json.loads(out)["text"] == "a\x1b[2J\r\x9b\tb" and not set(out + err) & set("\x1b\x9b\r")
-
-
-def test_ctrl_c_keeps_results_that_finished_out_of_order(run, tmp_path, monkeypatch):
-    def step(engine, step=Engine.step):
-        if engine.stats().steps == 4:
-            raise KeyboardInterrupt
-        return step(engine)
-
-    monkeypatch.setattr(Engine, "step", step)
-    args = "--raw", "--ignore-eos", "--max-model-len", 12, "--output", tmp_path / "out"
-    run("a", "z" * 9, *args, status=130)
-    assert json.loads((tmp_path / "out").read_text("utf-8"))["prompt"] == "z" * 9
 
 
 @tiny.needs_linux
@@ -372,6 +350,32 @@ def test_a_system_message(run):
     ]
     assert lengths[0] < lengths[1]
     assert "--raw" in run("a", "--raw", "--system", "cats", status=2)[1]
+
+
+def test_an_output_can_be_the_input_of_another_run(run, tmp_path):
+    path = tmp_path / "first.jsonl"
+    run("a", "--temperature", 0, "--logprobs", 1, "--prompt-logprobs", 1, "--output", path)
+    (line,) = records(run, "--input", path)
+    assert line["text"] == line["input_text"]
+
+
+def test_several_keys_are_joined_into_one_prompt(run, tmp_path, solo):
+    (path := tmp_path / "a.jsonl").write_text('{"instruction": "a", "input": "cats", "seed": 1}')
+    keys = "--prompt-key", "instruction", "--prompt-key", "input", "--copy-key", "seed"
+    (line,) = records(run, "--input", path, "--raw", *keys)
+    assert line["token_ids"] == solo("a\n\ncats", tiny.greedy(6)) and line["seed"] == 1
+
+
+def test_the_command_freezes_the_collector_of_its_own_process(folder, monkeypatch):
+    def step(engine, step=Engine.step):
+        frozen.append(gc.get_freeze_count())
+        return step(engine)
+
+    frozen = []
+    before = gc.get_freeze_count()
+    monkeypatch.setattr(Engine, "step", step)
+    assert main(["a", "--model", str(folder), "--device", "cpu", "--max-tokens", "1"]) == 0
+    assert frozen[0] > before
 
 
 def test_prompt_logprobs_reach_the_output(run):

@@ -1,8 +1,12 @@
 """Prompt files as people save them. Any bytes give records, or one clear error."""
 
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -10,15 +14,18 @@ from hypothesis import strategies as st
 
 from nanoserve.cli import text_file
 from nanoserve.cli.prompt_file import read_records
+from nanoserve.refusals import BadInput
 
 TWO = [{"id": "1", "prompt": "Hello, you"}, {"id": "2", "prompt": 'Two "lines"\nof text; yes'}]
 CSV = 'id,prompt\n1,"Hello, you"\n2,"Two ""lines""\nof text; yes"\n'
 TEXTS = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff"))
 
 
-def read(name, data, form=None, key=None, encoding="utf-8"):
+def read(name, data, form=None, key="", encoding="utf-8", copied=""):
     data = data.encode() if isinstance(data, str) else data
-    return read_records(name, text_file.decode(name, data, encoding), form, key)
+    return read_records(
+        name, text_file.decode(name, data, encoding), form, key.split(), copied.split()
+    )
 
 
 def fields(*arguments, **options):
@@ -44,7 +51,7 @@ def test_a_table(text):
 
 def test_a_table_of_one_column_and_one_in_another_encoding():
     assert [r.prompt for r in read("a.csv", 'Prompt\nYes, no\n"a\nb"')] == ["Yes, no", "a\nb"]
-    data = "prompt;n\ncafé;1".encode("cp1252")
+    data = "prompt;id\ncafé;1".encode("cp1252")
     with pytest.raises(ValueError, match="line 2.*--input-encoding"):
         read("a.csv", data)
     assert read("a.csv", data, encoding="cp1252")[0].prompt == "café"
@@ -57,17 +64,87 @@ def test_a_header_of_two_lines_and_a_tsv_without_quoting():
 
 @pytest.mark.parametrize(
     "text",
-    ["id,type,question\n1,prompt,What?\n2,answer,Why?", "Hi\nDefine quick, prompt, fast\nBye"],
+    [
+        "question,answer\nWhy?,Because",
+        "the question, the answer\nWhy is it?, It just is",
+        "My own questions\n\nquestion;answer\nWhy?;Because",
+        "the question\tthe answer\nWhy?\tBecause",
+        "question\nWhy?",
+        'the question\n"Why,\nthen?"',
+        "id,type,question\n1,prompt,What?\n2,answer,Why?",
+    ],
 )
-def test_a_later_row_with_that_word_is_no_header(text):
+def test_a_table_without_the_column_is_refused_with_both_ways_out(text):
+    with pytest.raises(BadInput, match="question'.*--prompt-key.*--input-format text"):
+        read("a.csv", text)
+    lines = [line for line in text.split("\n") if line]
+    assert [record.prompt for record in read("a.csv", text, form="text")] == lines
+
+
+def test_a_csv_that_has_only_sentences_is_a_list_of_prompts():
+    text = "Say hello\nDefine quick, prompt, fast\nBye"
     assert [record.prompt for record in read("a.csv", text)] == text.split("\n")
 
 
-def test_a_csv_without_the_column_is_read_as_lines_with_a_warning(caplog):
-    text = "id,question\n1,Why?"
-    assert [record.prompt for record in read("a.csv", text)] == ["id,question", "1,Why?"]
-    assert "'id', 'question'" in caplog.text and "--prompt-key" in caplog.text
-    assert [record.prompt for record in read("a.csv", text, key="question")] == ["Why?"]
+ALPACA = [
+    {"instruction": "Name a cat.", "input": "", "output": "Tom"},
+    {"instruction": "Translate.", "input": "a", "output": "un"},
+]
+ALPACA_FILES = {
+    "a.json": json.dumps(ALPACA),
+    "b.json": json.dumps([{"instruction": "Name a cat.", "output": "Tom"}, ALPACA[1]]),
+    "a.csv": "Instruction,input,output\nName a cat.,,Tom\nTranslate.,a,un",
+}
+
+
+@pytest.mark.parametrize("name", ALPACA_FILES)
+def test_a_filled_input_is_left_out_only_if_that_is_asked_for(name):
+    def prompts(**options):
+        return [record.prompt for record in read(name, ALPACA_FILES[name], **options)]
+
+    with pytest.raises(BadInput, match="(item 2|line 3): 'input'.*--prompt-key.*--copy-key input"):
+        prompts(key="instruction")
+    assert prompts(key="instruction input") == ["Name a cat.", "Translate.\n\na"]
+    assert prompts(key="instruction", copied="input") == ["Name a cat.", "Translate."]
+    with pytest.raises(BadInput, match="has the key 'inptu'"):
+        prompts(key="instruction inptu", copied="input")
+
+
+def test_a_context_counts_as_a_part_unless_the_prompt_is_called_so():
+    with pytest.raises(BadInput, match="'context' would not reach"):
+        read("a.json", '{"question": "Who?", "context": "Tom did."}', key="question")
+    assert read("a.json", '{"prompt": "Who?", "context": "Tom did."}')[0].prompt == "Who?"
+
+
+def test_a_conversation_that_ends_with_its_answer():
+    messages = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "2"}]
+    with pytest.raises(BadInput, match='line 1: .*assistant.*"answer"'):
+        read("a.jsonl", json.dumps({"messages": messages}))
+    assert read("a.jsonl", json.dumps({"messages": messages + messages[:1]}))
+
+
+def zipped(data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("sheet.xml", data)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize(
+    "name, pack",
+    [
+        ("a.jsonl.gz", gzip.compress),
+        ("-", gzip.compress),
+        ("a.jsonl.bz2", bz2.compress),
+        ("a.csv.xz", lzma.compress),
+        ("a.xlsx", zipped),
+        ("a.parquet", lambda data: b"PAR1\x15\x04\x15\x0e\x12\0\0" + data + b"\x9c\x01\0\0PAR1"),
+    ],
+)
+def test_a_file_that_is_not_text_is_not_blamed_on_its_encoding(name, pack, encoding):
+    with pytest.raises(BadInput, match="not text. Unpack.*Parquet") as refusal:
+        read(name, pack(b'{"prompt": "a"}'), encoding=encoding)
+    assert "cp1252" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -88,9 +165,15 @@ def test_joined_text_files():
     assert [record.prompt for record in read("a.txt", "\ufeffa\r\n\ufeffb\n")] == ["a", "b"]
 
 
-def test_a_key_that_looks_like_an_option_gets_one_warning(caplog):
-    read("a.jsonl", '{"prompt": "a", "temprature": 0, "answer": 1}\n' * 3)
-    assert len(caplog.records) == 1 and "line 1: 'temprature'" in caplog.text
+@pytest.mark.parametrize("key", ["max_tokens", "Temperature", "temprature", "system", "tools", "n"])
+def test_a_key_that_was_meant_for_the_model_is_refused_unless_it_is_to_be_copied(key):
+    files = {"a.jsonl": json.dumps({"prompt": "a 0", key: 0}), "a.csv": f"prompt,{key}\na 0,0"}
+    for name, text in files.items():
+        with pytest.raises(BadInput, match=f"'{key}' would not.*sampling_params.*--copy-key {key}"):
+            read(name, text)
+        (record,) = read(name, text, copied=key)
+        assert key in record.fields and not record.options
+    assert read("a.jsonl", json.dumps({"prompt": "a", key: None, "answer": 1}))
 
 
 @pytest.mark.parametrize(
@@ -136,8 +219,8 @@ PIECES = st.sampled_from(
 def test_any_bytes_give_records_or_one_clear_error(name, data):
     try:
         records = read(name, data)
-    except (ValueError, TypeError) as error:
-        assert type(error) in (ValueError, TypeError) and str(error).startswith(name)
+    except BadInput as error:
+        assert str(error).startswith(name)
     else:
         assert all(isinstance(record.prompt, str | list) for record in records)
 
