@@ -70,8 +70,10 @@ def read_rows(name: str, text: str, keys: list[str]) -> tuple[list[str], list[tu
     """The columns that the keys name, and each row with its place in the file."""
     header = find_header(text, keys[0])
     if header is None:
-        rows = [cells for d in DELIMITERS for _, cells in _top_rows(text, d)[:MAX_TITLE_ROWS]]
-        columns = ", ".join(map(show, max(rows, key=len, default=[])[:20]))
+        rows = [row for delimiter in DELIMITERS for row in _top_rows(text, delimiter)]
+        wide = [(line, cells) for line, cells in rows if len(list(filter(None, cells))) > 1]
+        _, cells = min(wide or rows, default=(0, []))
+        columns = ", ".join(map(show, cells[:20])) or "none"
         raise BadValue(
             f"{name} has no column {keys[0]!r}, only {columns}. Name "
             "one with --prompt-key. If each line is a prompt, add --input-format text."

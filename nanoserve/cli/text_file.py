@@ -36,7 +36,7 @@ def decode(name: str, data: bytes, encoding: str) -> str:
         text = data.decode(encoding, errors="replace")
     if "\0" in text or name.lower().endswith(PACKED):
         raise BadValue(
-            f"{name} is not text. Unpack a compressed file, such as gzip's or a zip, and export "
+            f"{name} is packed or has a NUL, so it is not text. Unpack gzip or zip, and export "
             "Parquet or a spreadsheet as JSON Lines or CSV. For UTF-16, add --input-encoding."
         )
     try:

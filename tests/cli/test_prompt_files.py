@@ -70,6 +70,7 @@ def test_a_header_of_two_lines_and_a_tsv_without_quoting():
         "My own questions\n\nquestion;answer\nWhy?;Because",
         "the question\tthe answer\nWhy?\tBecause",
         "question\nWhy?",
+        "question,answer\nWhich; a; b; c?,b",
         'the question\n"Why,\nthen?"',
         "id,type,question\n1,prompt,What?\n2,answer,Why?",
     ],
