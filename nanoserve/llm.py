@@ -155,12 +155,11 @@ class LLM:
             raise BadType("Give one or more (name, tensor) pairs, as from named_parameters().")
         held = self.engine.worker.runner.weights
         tensors = reload.check_tensors(held, dict(pairs))
+        tables = reload.fingerprint_tables(held, tensors)
         if self.engine.ranks:  # they are about to be pickled
             tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-        with self.engine.lock:
-            tables = reload.fingerprint_tables(held, tensors)
-            if tensors:
-                self.engine.change_worker(reload.load_tensors, tensors, tables)
+        if tensors:
+            self.engine.change_worker(reload.load_tensors, tensors, tables)
 
     def reset_prefix_cache(self) -> bool:
         self.engine.change_worker(TpModelWorker.clear)

@@ -97,8 +97,8 @@ class Linear(Weight):
         return self.kernels.embed(indices, self.matrix)
 
     def load(self, name: str, tensor: Tensor) -> None:
-        if self.is_packed:  # it cannot be changed in part
-            self.release()
+        if self.is_packed and self.missing == set(self.shapes):
+            self.release()  # no part is to be kept, so `data` need not unpack it
         super().load(name, tensor)
         if not self.missing:
             self.matrix = self.kernels.pack(self.data)

@@ -5,27 +5,23 @@ its own part of the MLP. The row-parallel layer after it is split by its inputs 
 all-reduce adds up the ranks' results. Norms and embeddings are whole on every rank.
 """
 
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from nanoserve.kernels.backend import Backend
+from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD
 from nanoserve.loading.model_config import ModelConfig
+from nanoserve.refusals import BadValue
 from nanoserve.runner.linear import Linear, Shape, Shard, Weight
 
 ALL = slice(None)
 SomeWeight = TypeVar("SomeWeight", bound=Weight)
-
-
-@dataclass
-class Update:
-    """The new weights that have come since the last step. worker/reload.py has the rules."""
-
-    names: set[str] = field(default_factory=set)
-    tables: dict[str, Tensor] = field(default_factory=dict)  # a tied table's fingerprint, by name
-    table_came_last: bool = False
+TABLES_DIFFER = (
+    f"{LM_HEAD} differs from {EMBEDDING}, and this model ties them. Send the table again, under "
+    "one name or the same under both. To keep two tables, unset tie_word_embeddings in config.json."
+)
 
 
 class Weights:
@@ -45,7 +41,8 @@ class Weights:
         self.all: list[Weight] = []
         self.by_name: dict[str, Weight] = {}  # a fused weight is here under each of its names
         self.projections: list[Linear] = []  # those that LoRA can adapt
-        self.update: Update | None = Update()  # None while all are loaded and none is new
+        self.is_updating = True  # a weight has come or gone since the last step
+        self.unmatched_tables: dict[str, Tensor] = {}  # by name: see `reload.note_tables`
 
     # The decoder declares its weights with these.
 
@@ -127,18 +124,32 @@ class Weights:
         return [weight for weight in self.all if weight not in packed]
 
     def drop(self) -> None:
-        self.update = Update()
+        self.begin_update()
         for weight in self.all:
             weight.release()
 
+    # An update is all that is loaded between two steps: see worker/reload.py.
+
+    def begin_update(self) -> None:
+        """Every weight counts as missing until it has come, so none is left from the old model."""
+        for weight in self.all:
+            weight.missing = set(weight.shapes)
+        self.unmatched_tables = {}
+        self.is_updating = True  # last, so that a beginning which Ctrl-C cuts short is made again
+
     def finish_update(self) -> None:
+        if len(self.unmatched_tables) == 2:
+            # Neither counts. So no step runs with one, and neither stands in the next one's way.
+            self.by_name[EMBEDDING].missing.add(EMBEDDING)
+            self.unmatched_tables = {}
+            raise BadValue(TABLES_DIFFER)
         missing = self.missing()
         if missing:
             raise RuntimeError(
                 f"{len(missing)} weight(s) are not loaded, {missing[0]!r} for one. Pass them to "
                 "reload_weights(), or call it with no argument to read the checkpoint again."
             )
-        self.update = None
+        self.is_updating = False
 
     def missing(self) -> list[str]:
         return sorted(name for weight in self.all for name in weight.missing)

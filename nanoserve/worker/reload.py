@@ -1,11 +1,9 @@
 """Loads weights: a checkpoint's, or those that a trainer sends with `reload_weights`.
 
-An update may come in any order and over any number of calls. It ends at the next step, or when the
-model is whole and a name comes for the second time. Old and new never mix: as an update begins,
-every weight counts as missing until it has come.
+An update is everything sent between two steps, and where a weight comes twice, the later one
+counts. A step raises until the update has every weight: see `Weights.finish_update`.
 
-A tied model has one table with two names. An update may send it under either or both, and if both,
-they must be equal. If the second name comes alone, between two updates, it counts for both.
+A tied model has one table with two names, and an update may send it under either or both.
 """
 
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor
 from nanoserve.loading import checkpoint
 from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD, dummy_tensor, without_unused
 from nanoserve.refusals import BadType, BadValue
-from nanoserve.runner.weights import Update, Weights
+from nanoserve.runner.weights import TABLES_DIFFER, Weights
 from nanoserve.worker.tp_worker import TpModelWorker
 
 
@@ -35,7 +33,7 @@ def load_checkpoint(worker: TpModelWorker) -> None:
                 f"{worker.config.model} lacks {len(missing)} tensor(s), {missing[0]!r} for one. "
                 "Download it again, or save it from AutoModelForCausalLM."
             )
-    begin_update(weights)
+    weights.begin_update()
     with worker.on_device():
         for name, weight in weights.by_name.items():
             weight.load(
@@ -79,20 +77,12 @@ def own_name(weights: Weights, name: str) -> str:
 
 
 def fingerprint_tables(weights: Weights, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tied table under each name that it has in this update. Raises if the two differ."""
+    """A tied table under each name that it has among `tensors`. Raises if the two differ."""
     if not weights.model_config.tied_embeddings:
         return {}
     tables = {name: fingerprint(tensors[name]) for name in (EMBEDDING, LM_HEAD) if name in tensors}
-    if weights.update is not None and not begins_an_update(weights, tensors):
-        replaces_the_table = tables.keys() & weights.update.tables.keys()
-        if not replaces_the_table:
-            tables |= weights.update.tables
     if len(tables) == 2 and not tables[EMBEDDING].equal(tables[LM_HEAD]):
-        raise BadValue(
-            f"{LM_HEAD} differs from {EMBEDDING}, and this model ties them. Send the same table "
-            "under both names, or unset tie_word_embeddings. If this call begins another model, "
-            "send one of its other weights first."
-        )
+        raise BadValue(TABLES_DIFFER)
     return tables
 
 
@@ -111,27 +101,23 @@ def load_tensors(
 ) -> None:
     """The arguments are what `check_tensors` and `fingerprint_tables` have returned."""
     weights = worker.runner.weights
-    if begins_an_update(weights, tensors):
-        begin_update(weights)
-    assert weights.update is not None
-    weights.update.table_came_last = not weights.missing()  # so all that can come is its other name
-    weights.update.names |= tensors.keys()
-    weights.update.tables = tables
+    if not weights.is_updating:
+        weights.begin_update()
+    by_own_name = {own_name(weights, name): tensor for name, tensor in tensors.items()}
+    for name in by_own_name:  # if this call is cut short, no earlier one may stand in for the rest
+        weights.by_name[name].missing.add(name)
+    if weights.tp_rank == 0:  # it alone refuses a step, before the others hear of that step
+        note_tables(weights, tables)
     with worker.on_device():
-        for name, tensor in tensors.items():
-            name = own_name(weights, name)
+        for name, tensor in by_own_name.items():
             weights.by_name[name].load(name, tensor)
 
 
-def begins_an_update(weights: Weights, tensors: dict[str, Tensor]) -> bool:
-    if weights.update is None:
-        return True
-    return not weights.missing() and not weights.update.names.isdisjoint(tensors)
+def note_tables(weights: Weights, tables: dict[str, Tensor]) -> None:
+    """Two tables that differ are left for the step to refuse, since a later call may replace one.
 
-
-def begin_update(weights: Weights) -> None:
-    keeps_table = weights.update is not None and weights.update.table_came_last
-    weights.update = Update()
-    for weight in weights.all:
-        if not (keeps_table and EMBEDDING in weight.shapes):
-            weight.missing = set(weight.shapes)
+    Two that agree are forgotten, so that neither is held against the next model's table.
+    """
+    latest = weights.unmatched_tables | tables
+    agree = len(latest) == 2 and latest[EMBEDDING].equal(latest[LM_HEAD])
+    weights.unmatched_tables = {} if agree else latest

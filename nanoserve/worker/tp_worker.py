@@ -65,5 +65,5 @@ class TpModelWorker:
     def check_ready(self) -> None:
         if self.asleep:
             raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
-        if self.runner.weights.update is not None:
+        if self.runner.weights.is_updating:
             self.runner.weights.finish_update()

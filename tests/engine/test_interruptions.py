@@ -1,9 +1,6 @@
 """Ctrl-C at any line, abandoned streams, nested calls and threads."""
 
-import linecache
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from itertools import count
 
 import pytest
@@ -11,35 +8,9 @@ import pytest
 from nanoserve import SamplingParams, StructuredOutputsParams
 from nanoserve.scheduler.ngram import NgramProposer
 from tests import tiny
+from tests.engine.ctrl_c import interrupt_at
 
 GREEDY = tiny.greedy(12)
-
-
-@contextmanager
-def interrupt_at(target):
-    """Raise KeyboardInterrupt before the engine's `target`-th line. Yields whether it did."""
-    lines, raised = count(), []
-
-    def trace(frame, event, arg):
-        module = frame.f_globals.get("__name__", "")
-        # The model's own lines change nothing but the cache, so one of its files stands for all.
-        if not module.startswith("nanoserve") or "kernels" in module or "linear" in module:
-            return None
-        if frame.f_code.co_name.startswith("<"):
-            return None
-        # A trace function, unlike Ctrl-C, can also strike between a `with` block and its exit.
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        if event == "line" and not line.lstrip().startswith("with ") and next(lines) == target:
-            raised.append(True)
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        with suppress(KeyboardInterrupt):
-            yield raised
-    finally:
-        sys.settrace(None)
 
 
 @pytest.mark.slow

@@ -163,3 +163,16 @@ def test_our_ranks_listen_on_loopback_only(folder):
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
     listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours]
     assert {address.partition(":")[0] for address in listening} == {"0100007F"}  # 127.0.0.1
+
+
+def test_two_different_tables_are_refused_and_the_ranks_go_on(tmp_path):
+    folder = tiny.save_model(tmp_path, tie_word_embeddings=True)
+    model = tiny.reference(folder)
+    with tiny.engine(folder, tensor_parallel_size=2, backend="torch") as llm:
+        llm.reload_weights({"lm_head.weight": model.lm_head.weight + 1})
+        llm.reload_weights(model.named_parameters())
+        with pytest.raises(ValueError, match="differs from"):
+            llm.generate("x")
+        llm.reload_weights(model.named_parameters())
+        llm.reset_prefix_cache()
+        tiny.assert_matches(llm, model, tiny.prompt(9), count=2)
