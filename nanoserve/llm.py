@@ -22,7 +22,6 @@ from nanoserve.options.outputs import RequestOutput, Stats
 from nanoserve.options.sampling_params import SamplingParams
 from nanoserve.refusals import BadType, BadValue, naming
 from nanoserve.worker import reload, sleep
-from nanoserve.worker.tp_worker import TpModelWorker
 
 Params = SamplingParams | list[SamplingParams] | None
 Adapters = LoRARequest | list[LoRARequest | None] | None
@@ -162,7 +161,7 @@ class LLM:
             self.engine.change_worker(reload.load_tensors, tensors, tables)
 
     def reset_prefix_cache(self) -> bool:
-        self.engine.change_worker(TpModelWorker.clear)
+        self.engine.change_worker(sleep.release_cache)
         return True
 
     def get_tokenizer(self) -> Tokenizer:

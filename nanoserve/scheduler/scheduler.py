@@ -16,6 +16,7 @@ from nanoserve.options.outputs import Stats
 from nanoserve.scheduler import speculation
 from nanoserve.scheduler.adapter_slots import AdapterSlots
 from nanoserve.scheduler.block_pool import BlockPool
+from nanoserve.scheduler.cache_limit import CacheLimit
 from nanoserve.scheduler.request import Request
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 
@@ -36,6 +37,8 @@ class Scheduler:
         self.removed: list[int] = []  # what the worker has yet to hear of
         num_blocks = self.stats.total_blocks
         self.pool = BlockPool(num_blocks, config.block_size, config.enable_prefix_caching)
+        is_limited = config.device == "cpu" and config.num_kv_blocks is None
+        self.cache_limit = CacheLimit(self.pool) if is_limited else None
         self.adapter_slots = AdapterSlots(config.max_loras)
 
     def add(self, request: Request) -> None:
@@ -105,6 +108,8 @@ class Scheduler:
 
         self.running[request.id] = self.waiting.pop(request.id)
         batch.admitted.append(request)
+        if self.cache_limit:
+            self.cache_limit.note_admission(request, hits)
         pool.share(hits)
         request.block_ids = hits
         batch.new_block_ids[request.id] = hits.copy()
@@ -122,6 +127,8 @@ class Scheduler:
     def _grow(self, request: Request, num_tokens: int, batch: ScheduleBatch) -> None:
         """Give the request blocks until it has room for `num_tokens`. Enough must be free."""
         while len(request.block_ids) * self.pool.block_size < num_tokens:
+            if self.cache_limit:
+                self.cache_limit.evict_if_reached()
             block = self.pool.allocate()
             request.block_ids.append(block)
             batch.new_block_ids.setdefault(request.id, []).append(block)

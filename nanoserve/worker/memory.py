@@ -11,15 +11,18 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nanoserve.refusals import BadValue
+from nanoserve.worker import host_memory
 
-# What a CPU pretends to have beside the weights. Pages of the cache cost nothing until written.
+# The most that a CPU offers beside the weights. Pages of the cache cost nothing until written.
 CPU_MEMORY = 4 * 2**30
+# The most that it offers of what is free. The rest is for full steps, which warm-up skips on a CPU.
+CPU_SHARE = 0.75
 
 
 def available(device: torch.device, share: float, used: int) -> int:
     """The bytes left of `share` of the device, of which we have taken `used` already."""
     if device.type != "cuda":
-        return int(share * CPU_MEMORY)
+        return int(min(share * CPU_MEMORY, CPU_SHARE * host_memory.free_bytes(used)))
     free, total = torch.cuda.mem_get_info(device)
     return min(int(share * total) - used, free)  # a trainer may hold some of our share
 

@@ -43,3 +43,10 @@ def wake_up(worker: TpModelWorker, tags: Collection[str]) -> None:
             warmup.capture_graphs(worker)  # everything has a new address
             warmup.run_sampler(worker)  # last, as at start-up
     worker.asleep = still_asleep
+
+
+def release_cache(worker: TpModelWorker) -> None:
+    """For `reset_prefix_cache`. The next step makes a new cache, which is free until written."""
+    if worker.device.type == "cpu":  # a GPU's keeps its place, since the graphs hold its addresses
+        worker.runner.drop_cache()
+        memory.empty_cache(worker.device)

@@ -67,3 +67,5 @@ class TpModelWorker:
             raise RuntimeError(f"The engine is asleep ({sorted(self.asleep)}). Call wake_up().")
         if self.runner.weights.is_updating:
             self.runner.weights.finish_update()
+        if not self.runner.cache:  # see `sleep.release_cache`
+            self.runner.allocate_cache(self.num_blocks)

@@ -138,7 +138,7 @@ def size_cache(worker: TpModelWorker, model_peak: int, sampler_peak: int) -> Non
         raise BadValue(
             f"The KV cache holds too little for a request of {needed:,} tokens. Lower "
             f"max_model_len, max_num_seqs or max_num_batched_tokens, or raise {to_raise}, or "
-            f"close() another LLM on this device.\n{table}"
+            f"free some memory, as by close() on another LLM.\n{table}"
         )
     log.info("Memory on %s:\n%s", worker.device, table)
     worker.num_blocks = num_blocks
