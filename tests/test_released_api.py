@@ -29,7 +29,7 @@ ENGINE_OPTIONS = {
     "gpu_memory_utilization": 0.9,
     "enable_prefix_caching": True,
     "enforce_eager": False,
-    "freeze_gc": True,
+    "freeze_gc": False,
     "speculative_config": None,
     "enable_lora": False,
     "max_loras": 4,

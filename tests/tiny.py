@@ -142,8 +142,7 @@ def edit_json(path, **changes):
 
 
 def engine(folder, **options):
-    """Freezing is left off only because it costs each engine a full collection."""
-    return LLM(folder, **{"device": "cpu", "freeze_gc": False, "max_num_seqs": 16} | options)
+    return LLM(folder, **{"device": "cpu", "max_num_seqs": 16} | options)
 
 
 def prompt(length, seed=0):

@@ -128,7 +128,8 @@ def main() -> None:
 
     rows: list[Row] = []
     for budget in args.budgets:
-        with LLM(args.model, max_num_batched_tokens=budget) as llm:
+        # Frozen, as a server is. Or else the slowest gaps would be the garbage collector's.
+        with LLM(args.model, max_num_batched_tokens=budget, freeze_gc=True) as llm:
             for rate in args.rates:
                 users = make_users(args.requests, rate)
                 serve(llm, users)

@@ -2,6 +2,9 @@
 
 A full collection visits every object that torch and the engine have made, and stalls a step while
 it does. `gc.freeze()` moves them where the collector never looks.
+
+It moves the caller's objects too, and a cycle among those is then never freed. So only a program
+that owns its process asks for it, with `freeze_gc=True`.
 """
 
 import gc

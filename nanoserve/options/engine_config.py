@@ -49,7 +49,7 @@ class EngineConfig(Options):
     gpu_memory_utilization: float = option(0.9, "the share of the device to fill", 1e-6, 1)
     enable_prefix_caching: bool = option(True, "compute a shared prefix once")
     enforce_eager: bool = option(False, "use no CUDA graphs")
-    freeze_gc: bool = option(True, "hide start-up's objects from Python's collector")
+    freeze_gc: bool = option(False, "hide start-up's objects from Python's collector")
     enable_lora: bool = option(False, "make room for LoRA adapters")
     max_loras: int = option(4, "the most adapters in a step", 1, 256)
     max_lora_rank: int = option(16, "the highest rank of an adapter", 1, 1024)

@@ -58,7 +58,8 @@ def mebibytes(field="VmRSS"):
 def host_only_engine(folder, **options):
     """The real engine, but for the model and the sampler: every logits row gives token 70."""
     tiny.save_tokenizer(tiny.save_config(folder, max_position_embeddings=8192))
-    llm = LLM(folder, device="cpu", load_format="dummy", max_num_batched_tokens=2**16, **options)
+    options = {"max_num_batched_tokens": 2**16, "freeze_gc": True} | options
+    llm = LLM(folder, device="cpu", load_format="dummy", **options)
     llm.engine.worker.runner.run = lambda batch: Sampled([70] * len(batch.logits_indices), {})
     return llm
 

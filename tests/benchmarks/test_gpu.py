@@ -53,6 +53,7 @@ def copy_bandwidth():
 
 
 def engine(shapes, **options):
+    options = {"freeze_gc": True} | options  # a full collection outlasts many of a GPU's steps
     return LLM(shapes, backend="triton", load_format="dummy", max_model_len=4096, **options)
 
 

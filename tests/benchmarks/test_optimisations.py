@@ -72,7 +72,8 @@ def test_drafts(measure, model, toy, task, arm):
 @pytest.mark.parametrize("arm", ["on", "off"])
 def test_chunked_prefill(measure, model, toy, arm):
     """How long a decoding request waits when a prompt of 2,000 tokens arrives."""
-    with LLM(model, device="cpu", max_num_batched_tokens=None if arm == "on" else 8192) as llm:
+    budget = None if arm == "on" else 8192
+    with LLM(model, device="cpu", max_num_batched_tokens=budget, freeze_gc=True) as llm:
 
         def work():
             llm.engine.add_request("decoding", [5], tiny.greedy(8))

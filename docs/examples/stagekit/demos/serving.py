@@ -28,7 +28,7 @@ STORY = (
 def start(**options: Any) -> LLM:
     """The `torch` back end runs kernels/reference.py. The default, numba, would go round it."""
     usual = {"device": "cpu", "backend": "torch", "enable_prefix_caching": False}
-    return LLM(MODEL, freeze_gc=False, **usual | options)
+    return LLM(MODEL, **usual | options)
 
 
 def ask(llm: LLM, questions: list[str], max_tokens: int | list[int]) -> list[tuple[str, str]]:
