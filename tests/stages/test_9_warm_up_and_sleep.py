@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from nanoserve.refusals import BadValue
 from nanoserve.runner import logprobs
 from nanoserve.runner.model_runner import ModelRunner
 from nanoserve.worker import memory, reload, sleep, warmup
@@ -261,7 +262,7 @@ def test_start_works_on_the_device(model, monkeypatch):
     given("the model runs out of memory")
     with pytest.raises((ValueError, torch.OutOfMemoryError)) as raised:
         run(warmup.start, worker_with(model, new_worker))
-    expect("the type of the error", ValueError, raised.type)
+    expect("the type of the error", BadValue, raised.type)
 
 
 # Part 4: sleep and wake.
