@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field, Strict, ValidationError
 from tool_calls import ToolFields, call_grammar, tags_are_special, template_inputs
 
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
+from nanoserve.options.checks import check_names
+from nanoserve.refusals import BadType, BadValue
 
 Json = dict[str, Any]
 
@@ -27,9 +29,10 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 # These arguments of render_chat are no variables of a template. A client's own template could also
 # keep the server busy for ever.
-NOT_FOR_CLIENTS = {"chat_template", "conversation", "messages", "tokenize", "tools"}
+NOT_FOR_CLIENTS = {"chat_template", "conversation", "messages", "self", "tokenize", "tools"}
 # pydantic holds the GIL while it checks an object's keys. No schema that the engine takes has more.
 MAX_KEYS = 20_000
+MAX_DEPTH = 200  # of lists and objects; the code that reads them calls itself for each level
 
 
 class ApiError(Exception):
@@ -67,7 +70,7 @@ class ResponseFormat(BaseModel, strict=True, extra="forbid"):
 
     def as_schema(self) -> Json | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("response_format's json_schema and that type go together. Give both.")
+            raise BadValue("response_format's json_schema and that type go together. Give both.")
         if self.json_schema:
             return self.json_schema.definition
         if self.type == "json_object":
@@ -95,7 +98,7 @@ class SharedFields(BaseModel, strict=True, extra="allow"):
     def shared_options(self) -> Json:
         """Arguments for SamplingParams."""
         if self.stream and self.prompt_logprobs is not None:
-            raise ValueError("A stream has no place for prompt_logprobs. Set stream to false.")
+            raise BadValue("A stream has no place for prompt_logprobs. Set stream to false.")
         options: Json = {"n": self.n, "logit_bias": self.logit_bias or None}
         options |= {"structured_outputs": self.grammar(), "prompt_logprobs": self.prompt_logprobs}
         return options | (self.model_extra or {})
@@ -105,7 +108,9 @@ class SharedFields(BaseModel, strict=True, extra="allow"):
         if self.structured_outputs is None:
             return None if schema is None else StructuredOutputsParams(json=schema)
         if schema is not None:
-            raise ValueError("Give only one of response_format and structured_outputs.")
+            raise BadValue("Give only one of response_format and structured_outputs.")
+        known = StructuredOutputsParams.__dataclass_fields__
+        check_names("structured_outputs", self.structured_outputs, known)
         return StructuredOutputsParams(**self.structured_outputs)
 
 
@@ -127,7 +132,7 @@ class ChatBody(SharedFields, ToolFields):
 
     def prompts(self, llm: LLM) -> list[Any]:
         for name in NOT_FOR_CLIENTS & self.chat_template_kwargs.keys():
-            raise ValueError(f"chat_template_kwargs may not set {name!r}. Leave it out.")
+            raise BadValue(f"chat_template_kwargs may not set {name!r}. Leave it out.")
         messages, tools = template_inputs(self, self.messages, llm.get_tokenizer())
         options = {
             "add_generation_prompt": self.add_generation_prompt,
@@ -139,9 +144,9 @@ class ChatBody(SharedFields, ToolFields):
     def sampling_params(self, llm: LLM) -> SamplingParams:
         max_tokens = self.max_completion_tokens or self.max_tokens
         if self.max_tokens not in (None, max_tokens):
-            raise ValueError("max_tokens and max_completion_tokens differ. Give only one of them.")
+            raise BadValue("max_tokens and max_completion_tokens differ. Give only one of them.")
         if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs. Set logprobs to true.")
+            raise BadValue("top_logprobs needs logprobs. Set logprobs to true.")
         logprobs = self.top_logprobs if self.logprobs else None
         options = self.shared_options() | self.tool_options(llm)
         return SamplingParams(max_tokens=max_tokens, logprobs=logprobs, **options)
@@ -151,7 +156,7 @@ class ChatBody(SharedFields, ToolFields):
         if not self.allowed_functions():
             return {}
         if self.must_call and self.structured_outputs is not None:
-            raise ValueError("tool_choice forces a call. Leave structured_outputs out.")
+            raise BadValue("tool_choice forces a call. Leave structured_outputs out.")
         tokenizer = llm.get_tokenizer()
         options: Json = {}
         if tags_are_special(tokenizer):
@@ -184,7 +189,7 @@ class CompletionBody(SharedFields):
 
     def prompts(self, llm: LLM) -> list[Any]:
         if not all(isinstance(prompt, str | list) for prompt in self.as_list()):
-            raise TypeError("prompt must be a text, a list of token ids, or a list of either.")
+            raise BadType("prompt must be a text, a list of token ids, or a list of either.")
         return self.as_list()
 
     def sampling_params(self, llm: LLM) -> SamplingParams:
@@ -205,6 +210,7 @@ def parse(kind: type[Body], data: bytes) -> Body:
         raise ApiError(400, f"The body is not valid JSON: {error}. Send a JSON object.") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object, with a key for each field.")
+    check_depth(fields)
     given = {}
     for name, value in fields.items():
         if value is None:
@@ -219,6 +225,18 @@ def parse(kind: type[Body], data: bytes) -> Body:
         first = error.errors(include_url=False, include_input=False)[0]
         param = ".".join(str(part) for part in first["loc"])
         raise ApiError(400, f"{param}: {first['msg']}.", param=param) from None
+
+
+def check_depth(fields: Json) -> None:
+    level: list[Any] = [fields]  # the lists and objects at one depth
+    for _ in range(MAX_DEPTH):
+        items: list[Any] = []
+        for container in level:
+            items += container.values() if isinstance(container, dict) else container
+        level = [item for item in items if isinstance(item, (dict, list))]
+        if not level:
+            return
+    raise ApiError(400, f"The body is nested too deeply. Keep to {MAX_DEPTH} levels.")
 
 
 def check_size(fields: Json) -> Json:

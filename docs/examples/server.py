@@ -27,9 +27,8 @@ from openai_replies import ChatReply, Reply, TextReply
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from step_loop import SHUTTING_DOWN, Job, StepLoop
-from tool_calls import template_traits
 
-from nanoserve import LLM
+from nanoserve import LLM, BadInput
 
 MAX_BODY_BYTES = 4 * 2**20
 SHUTDOWN_SECONDS = 3  # how long shutdown waits for a client that neither reads nor leaves
@@ -255,18 +254,21 @@ def main() -> None:
     args = parser.parse_args()
     if args.api_key == "":
         parser.error("--api-key is empty. Give a key, or leave the flag out.")
+    if "model" in args.engine_options:
+        parser.error("--engine-options may not name the model. Give it as --model.")
     if args.max_samples < 1:
         parser.error("--max-samples must be at least 1.")
     try:
         listener = listen(args.host, args.port)  # first, since loading a model takes a while
     except (OSError, OverflowError) as error:
         parser.error(f"{error}. Choose another --port or --host.")
+    # A library must leave its caller's garbage collector alone, but this process is ours.
+    options = {"freeze_gc": True} | with_short_steps(args.engine_options)
     try:
-        llm = LLM(args.model, **with_short_steps(args.engine_options))
-        tokenizer = llm.get_tokenizer()  # fails now if there is none
-    except (ValueError, TypeError, OSError) as error:
+        llm = LLM(args.model, **options)
+        llm.get_tokenizer()  # fails now if there is none
+    except BadInput as error:  # any other exception is a bug, and keeps its traceback
         parser.error(str(error))
-    template_traits(tokenizer)  # now, while its silence can hide no request's warnings
     sys.setswitchinterval(SWITCH_SECONDS)
     compute_threads.dismiss()
     names = args.served_model_name or [args.model]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fastapi.concurrency import run_in_threadpool
 from openai_protocol import ApiError, Body
 
-from nanoserve import LLM, RequestOutput
+from nanoserve import LLM, BadInput, RequestOutput
 
 SHUTTING_DOWN = "The server is shutting down. Send the request again later."
 
@@ -125,7 +125,7 @@ class StepLoop:
             params = body.sampling_params(self.llm)
             for request_id, prompt in zip(request_ids, body.prompts(self.llm)):
                 self.llm.engine.add_request(request_id, prompt, params)
-        except (ValueError, TypeError, RecursionError) as error:
+        except BadInput as error:  # any other exception is a bug, and becomes a 500
             raise ApiError(400, str(error)) from None
 
     def abort(self, request_id: str) -> None:

@@ -8,7 +8,6 @@ A model only writes text. We have it write a call as Qwen's chat templates teach
 """
 
 import json
-import logging
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -18,6 +17,7 @@ from pydantic import BaseModel, Field
 
 from nanoserve.loading.messages import read_messages
 from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.refusals import BadInput, BadValue
 
 Json = dict[str, Any]
 
@@ -62,7 +62,7 @@ class ToolFields(BaseModel, strict=True):
     def allowed_functions(self) -> list[Function]:
         """Those that the reply may call."""
         if self.must_call and not self.tools:
-            raise ValueError("tool_choice asks for a call, but there are no tools. Give tools.")
+            raise BadValue("tool_choice asks for a call, but there are no tools. Give tools.")
         if not self.may_call:
             return []
         functions = [tool.function for tool in self.tools]
@@ -71,7 +71,7 @@ class ToolFields(BaseModel, strict=True):
         for function in functions:
             if self.tool_choice == {"type": "function", "function": {"name": function.name}}:
                 return [function]
-        raise ValueError(
+        raise BadValue(
             f'tool_choice must be "none", "auto", "required" or {NAMED_CHOICE}, with the name of '
             "one of the tools."
         )
@@ -91,14 +91,11 @@ def template_traits(tokenizer: Tokenizer) -> TemplateTraits:
     """Give the model's chat template a made-up tool, and see what it writes."""
     function = Function(name="made_up", description="", parameters={"properties": {}})
     tools = [Tool(function=function).model_dump(exclude_none=True)]
-    logging.disable(logging.WARNING)  # the engine warns if the template ignores them
     try:
         question = {"role": "user", "content": "Hi"}
         text = tokenizer.apply_chat_template([question], tools=tools, tokenize=False)
-    except ValueError:  # the model has no template, or its template refuses tools
+    except BadInput:  # the model has no template, or its template refuses or ignores tools
         text = ""
-    finally:
-        logging.disable(logging.NOTSET)
     return TemplateTraits(shows_tools=function.name in text, uses_tags=OPEN in text)
 
 
@@ -126,18 +123,17 @@ def check_auto(fields: ToolFields, traits: TemplateTraits) -> None:
     way_out = 'Set tool_choice to "required", a named function or "none", or serve a Qwen model.'
     if not traits.shows_tools:
         cause = "This model's chat template has no tools"
-        raise ValueError(f'{cause}, so tool_choice "auto", the default, cannot work. {way_out}')
+        raise BadValue(f'{cause}, so tool_choice "auto", the default, cannot work. {way_out}')
     if not traits.uses_tags:
         cause = f"This model's chat template does not write calls as {OPEN}"
-        raise ValueError(f'{cause}, so tool_choice "auto", the default, cannot work. {way_out}')
-    if any(tool.function.strict for tool in fields.tools):
-        logging.warning('With tool_choice "auto", no grammar holds a strict tool to its schema.')
+        raise BadValue(f'{cause}, so tool_choice "auto", the default, cannot work. {way_out}')
 
 
 def describe_functions(functions: list[Function]) -> str:
     lines = ["You can call these functions:"]
     for function in functions:
-        lines.append(function.model_dump_json(exclude_none=True, exclude={"strict"}))
+        described = function.model_dump(exclude_none=True, exclude={"strict"})
+        lines.append(json.dumps(described, ensure_ascii=False, separators=(",", ":")))
     lines.append(f"Write each call as JSON with a name and arguments, between {OPEN} and {CLOSE}.")
     return "\n".join(lines)
 
@@ -191,7 +187,7 @@ def call_grammar(fields: ToolFields, tokenizer: Tokenizer, answer: Json | None =
 def arguments_schema(function: Function) -> Json:
     schema: Json = {"type": "object"} | (function.parameters or {"properties": {}})
     if schema["type"] != "object":
-        raise ValueError(f'The parameters of {function.name!r} must have "type": "object".')
+        raise BadValue(f'The parameters of {function.name!r} must have "type": "object".')
     if "properties" in schema and not COMBINERS & schema.keys():
         # A schema allows unlisted properties unless it says otherwise, but a function does not.
         schema.setdefault("additionalProperties", False)

@@ -312,7 +312,6 @@ def test_a_round_of_call_result_and_answer_with_a_template_that_has_no_tools(ser
     expected += "user: The function returned: Yes\nUse this to answer me.\nassistant:"
     reply = assert_prompt_is(server, llm, expected, messages, tools=[WEATHER], tool_choice="none")
     assert reply.choices[0].message.tool_calls is None
-    assert "The chat template" not in server.log.read_text()  # so it has dropped nothing
 
 
 def test_a_chat_without_max_tokens_goes_on_to_its_end(server):
@@ -345,6 +344,10 @@ def test_the_stream_on_the_wire(server):
 
 def schema_of(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def nested(key, depth):
+    return {key: nested(key, depth - 1)} if depth else {}
 
 
 BAD_FIELDS = [
@@ -390,6 +393,11 @@ BAD_FIELDS = [
     (CHAT, FORCED | {"tools": [tool("f", type="string")]}, "parameters of 'f' must"),
     (CHAT, FORCED | {"messages": [{"role": "assistant", "tool_calls": [5]}]}, "each of tool_calls"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "may not set 'chat_template'"),
+    (CHAT, {"chat_template_kwargs": {"self": 1}}, "may not set 'self'"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [nested("function", 600)]}]}, "deep"),
+    (CHAT, FORCED | {"tools": [tool("f", **nested("items", 300))]}, "Keep to 200 levels"),
+    (CHAT, FORCED | {"tools": [tool("f", title="\ud800")]}, "not valid Unicode"),
+    (TEXT, {"structured_outputs": {"cls": "a"}}, "does not take 'cls'"),
     (CHAT, {"continue_final_message": True}, "needs add_generation_prompt=False"),
     (TEXT, {"structured_outputs": {"regexp": "a"}}, "Did you mean 'regex'"),
     (TEXT, {"structured_outputs": {"regex": "a"}} | schema_of({}), "only one of response_format"),

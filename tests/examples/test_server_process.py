@@ -26,8 +26,8 @@ CONTEXT = 2**15  # so long that a reply without max_tokens outlasts any test
 ENDLESS = {"prompt": "cats", "max_tokens": CONTEXT, "extra_body": {"ignore_eos": True}}
 KEY = "a key for tests"
 NEAR_MISSES = f"Basic {KEY}", f"bearer {KEY.upper()}"
-FAILS_A_STEP, GETS_NAN = 666, 667  # seeds
-# The real program, but two seeds plant faults, and a grammar compiles only once a file is removed.
+FAILS_A_STEP, GETS_NAN, HITS_A_BUG = 666, 667, 668  # seeds
+# The real program, but some seeds plant faults, and a grammar compiles only once a file is removed.
 WITH_FAULTS = f"""
 import pathlib, runpy, sys, time
 from nanoserve.engine.engine import Engine
@@ -36,6 +36,12 @@ from nanoserve.scheduler.grammar import GrammarCompiler
 
 gate = pathlib.Path(sys.argv.pop(1))
 commit, matcher = Engine._commit, GrammarCompiler.matchers
+add_request = Engine.add_request
+
+def faulty_add_request(self, request_id, prompt, params):
+    if params.seed == {HITS_A_BUG}:
+        raise ValueError("a student's slip")
+    add_request(self, request_id, prompt, params)
 
 def faulty_commit(self, batch, sampled):
     seeds = [request.params.seed for request in batch.requests]
@@ -52,6 +58,7 @@ def slow_matcher(*args):
     return matcher(*args)
 
 Engine._commit, GrammarCompiler.matchers = faulty_commit, slow_matcher
+Engine.add_request = faulty_add_request
 sys.path.insert(0, {str(EXAMPLES)!r})
 runpy.run_path({str(EXAMPLES / "server.py")!r}, run_name="__main__")
 """
@@ -221,6 +228,8 @@ def test_it_listens_on_loopback(example):
         (["--engine-options", "device=cpu"], "needs JSON"),
         (["--engine-options", "[]"], "needs JSON"),
         (["--engine-options", '{"max_num_seq": 2}'], "Did you mean 'max_num_seqs'"),
+        (["--engine-options", '{"model": "other"}'], "Give it as --model"),
+        (["--model", "/no/such/folder"], "/no/such/folder"),
     ],
 )
 def test_bad_flags(example, folder, monkeypatch, capsys, flags, message):
@@ -230,6 +239,33 @@ def test_bad_flags(example, folder, monkeypatch, capsys, flags, message):
         with pytest.raises(SystemExit, match="2"):
             example("server").main()
     assert message in capsys.readouterr().err
+
+
+def start_with_a_bug(example, monkeypatch, *flags):
+    """The options that the engine was given, before it failed as a student's edit might."""
+    given = {}
+
+    def broken_llm(model, **options):
+        given.update(options)
+        raise ValueError("a student's slip")
+
+    monkeypatch.setattr(example("server"), "LLM", broken_llm)
+    monkeypatch.setattr(example("server"), "listen", lambda host, port: None)
+    monkeypatch.setattr(sys, "argv", ["server", "--model", "any", *flags])
+    with pytest.raises(ValueError, match="slip"):  # and not SystemExit, which has no traceback
+        example("server").main()
+    return given
+
+
+def test_a_bug_at_start_up_is_not_shown_as_bad_input(example, monkeypatch, capsys):
+    start_with_a_bug(example, monkeypatch)
+    assert "usage" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options, freezes", [("{}", True), ('{"freeze_gc": false}', False)])
+def test_the_server_freezes_unless_told_not_to(example, monkeypatch, options, freezes):
+    given = start_with_a_bug(example, monkeypatch, "--engine-options", options)
+    assert given["freeze_gc"] is freezes
 
 
 def test_an_impossible_token_has_a_logprob_that_json_can_hold(example):
@@ -274,6 +310,13 @@ def test_a_failed_step_fails_its_requests_and_the_server_goes_on(server):
             list(bystander)
     server.assert_becomes_idle()
     assert server.complete(prompt="cats", temperature=0).choices == before
+
+
+def test_a_bug_is_a_500_with_its_traceback_in_the_log(server):
+    status, message = server.refusal("/v1/completions", {"prompt": "a", "seed": HITS_A_BUG})
+    assert status == 500 and "slip" in message
+    until(lambda: "in faulty_add_request" in server.log.read_text())
+    server.assert_becomes_idle()
 
 
 def test_a_reply_that_the_engine_aborts_fails_alone(server):

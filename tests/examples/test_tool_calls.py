@@ -235,7 +235,7 @@ def test_a_template_with_tools_gets_them_as_they_are(tmp_path, choice):
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])
-def test_a_template_without_tools_is_told_in_words(tmp_path, caplog, role):
+def test_a_template_without_tools_is_told_in_words(tmp_path, role):
     messages = [{"role": role, "content": "Be terse."}, *ROUND]
     tools = WEATHER, tool("other")
     text = prompt(tmp_path, tiny.TEMPLATE, messages, tools, tool_choice=named("weather"))
@@ -244,7 +244,6 @@ def test_a_template_without_tools_is_told_in_words(tmp_path, caplog, role):
     assert '"name":"weather"' in system and "Lima" in system and "other" not in system
     assert rest.count('I call weather with {"city": "Oslo"}.') == 2
     assert "user: The function returned: Yes\nThe function returned: No\n" in rest
-    assert not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -259,8 +258,3 @@ def test_auto_needs_a_template_in_qwens_style(tmp_path, template, cause):
     with pytest.raises(ValueError, match=f'{cause}.*Set tool_choice to "required"'):
         prompt(tmp_path, template, ROUND[:1])
     assert "weather" in prompt(tmp_path, template, ROUND[:1], tool_choice="required")
-
-
-def test_auto_warns_that_it_cannot_be_strict(tmp_path, caplog):
-    prompt(tmp_path, QWEN_STYLE, ROUND[:1], [{"function": {"name": "f", "strict": True}}])
-    assert "no grammar holds a strict tool" in caplog.text
