@@ -4,9 +4,12 @@ import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, Strict, ValidationError
-from tool_calls import ToolFields, call_grammar, tags_are_special, template_inputs
+from strict_tools import free_text_grammar
+from thinking import prompt_ends_in_thinking
+from tool_calls import TAGS, ToolFields, any_is_special, call_grammar, template_inputs
 
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
+from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.options.checks import check_names
 from nanoserve.refusals import BadType, BadValue
 
@@ -123,6 +126,16 @@ class ChatBody(SharedFields, ToolFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
+    _starts_in_thinking: bool = False  # no field: `prompts` finds it out
+
+    @property
+    def starts_in_thinking(self) -> bool:
+        return self._starts_in_thinking
+
+    @property
+    def is_calls_or_json(self) -> bool:
+        """If so, a grammar leaves the reply no room for free text, and so none for thinking."""
+        return self.must_call or self.response_format.as_schema() is not None
 
     def reply_may_be_large(self) -> bool:
         return self.logprobs or self.prompt_logprobs is not None
@@ -133,13 +146,18 @@ class ChatBody(SharedFields, ToolFields):
     def prompts(self, llm: LLM) -> list[Any]:
         for name in NOT_FOR_CLIENTS & self.chat_template_kwargs.keys():
             raise BadValue(f"chat_template_kwargs may not set {name!r}. Leave it out.")
-        messages, tools = template_inputs(self, self.messages, llm.get_tokenizer())
-        options = {
+        tokenizer = llm.get_tokenizer()
+        messages, tools = template_inputs(self, self.messages, tokenizer)
+        options: Json = {
+            "tools": tools,
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
         options |= self.chat_template_kwargs
-        return [llm.engine.render_chat(messages, tools=tools, **options)]
+        prompt = llm.engine.render_chat(messages, **options)
+        if self.may_call and not self.is_calls_or_json:
+            self._starts_in_thinking = prompt_ends_in_thinking(messages, options, tokenizer)
+        return [prompt]
 
     def sampling_params(self, llm: LLM) -> SamplingParams:
         max_tokens = self.max_completion_tokens or self.max_tokens
@@ -148,25 +166,36 @@ class ChatBody(SharedFields, ToolFields):
         if self.top_logprobs and not self.logprobs:
             raise BadValue("top_logprobs needs logprobs. Set logprobs to true.")
         logprobs = self.top_logprobs if self.logprobs else None
-        options = self.shared_options() | self.tool_options(llm)
+        options = self.shared_options() | self.tool_options(llm.get_tokenizer())
         return SamplingParams(max_tokens=max_tokens, logprobs=logprobs, **options)
 
-    def tool_options(self, llm: LLM) -> Json:
+    def tool_options(self, tokenizer: Tokenizer) -> Json:
         """The arguments for SamplingParams that tools change."""
         if not self.allowed_functions():
             return {}
-        if self.must_call and self.structured_outputs is not None:
-            raise BadValue("tool_choice forces a call. Leave structured_outputs out.")
-        tokenizer = llm.get_tokenizer()
         options: Json = {}
-        if tags_are_special(tokenizer):
-            options["skip_special_tokens"] = False  # or the tags would be missing from the text
-        # response_format is for the answer, which a model gives only if it may choose not to call.
-        answer = None if self.must_call else self.response_format.as_schema()
-        if self.must_call or answer is not None:
-            grammar = call_grammar(self, tokenizer, answer)
+        if any_is_special(TAGS, tokenizer):
+            options["skip_special_tokens"] = False  # or the parser would not see the tags
+        if grammar := self.tool_grammar(tokenizer):
             options["structured_outputs"] = StructuredOutputsParams(grammar=grammar)
         return options
+
+    def tool_grammar(self, tokenizer: Tokenizer) -> str | None:
+        if self.must_call:  # then there is no answer for a response_format to apply to
+            self.check_room_for_a_grammar("tool_choice forces a call")
+            return call_grammar(self, tokenizer)
+        if self.is_calls_or_json:
+            return call_grammar(self, tokenizer, answer=self.response_format.as_schema())
+        if self.restricts_calls():
+            self.check_room_for_a_grammar("A strict tool, or allowed_tools, limits the calls")
+            return free_text_grammar(self, tokenizer, self.starts_in_thinking)
+        return None
+
+    def check_room_for_a_grammar(self, cause: str) -> None:
+        """A reply follows only one grammar, which also decides where it ends."""
+        for name in "structured_outputs", "min_tokens", "ignore_eos":
+            if getattr(self, name, None):
+                raise BadValue(f"{cause} through a grammar. Leave {name} out.")
 
 
 class CompletionBody(SharedFields):

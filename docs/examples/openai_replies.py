@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 import openai_logprobs as logprobs
 from openai_logprobs import Columns, Token, write_object
 from openai_protocol import Body, ChatBody, CompletionBody, Json
+from tool_calls import CLOSE, END_THINK, OPEN, THINK, any_is_special
 from tool_parser import ToolParser
 
 from nanoserve import CompletionOutput, RequestOutput
@@ -151,10 +152,16 @@ class ChatReply(Reply):
     CHUNK = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, body: ChatBody, request_ids: list[str], model: str) -> None:
+    def __init__(
+        self, body: ChatBody, request_ids: list[str], model: str, tokenizer: Tokenizer
+    ) -> None:
         super().__init__(body, request_ids, model)
         self.role = "assistant" if body.add_generation_prompt else body.messages[-1]["role"]
-        self.parsers = [ToolParser(body.parallel_tool_calls) for _ in range(body.n)]
+        self.parsers = [
+            ToolParser(parallel=body.parallel_tool_calls, is_thinking=body.starts_in_thinking)
+            for _ in range(body.n)
+        ]
+        self.only_for_the_parser = tokens_only_for_the_parser(body, tokenizer)
 
     def opening_choices(self) -> list[str]:
         """The role goes first, alone: the openai package counts a first chunk's logprobs twice."""
@@ -177,6 +184,10 @@ class ChatReply(Reply):
     def read_calls(self, news: News) -> Json:
         is_last = news.finish_reason is not None
         content, calls = self.parsers[news.index].read(news.text, is_last)
+        if self.only_for_the_parser:
+            token_ids = news.output.outputs[news.index].token_ids
+            for token_id in self.only_for_the_parser.keys() & token_ids:
+                content = content.replace(self.only_for_the_parser[token_id], "")
         if not calls:
             return {"content": content}
         if not self.body.stream:
@@ -196,6 +207,16 @@ class ChatReply(Reply):
             return {}
         (output,) = outputs.values()
         return {"prompt_logprobs": logprobs.prompt_logprobs(output, self.body.prompt_logprobs)}
+
+
+def tokens_only_for_the_parser(body: ChatBody, tokenizer: Tokenizer) -> dict[int, str]:
+    """The special tokens that the engine keeps in the text, though the client wants none."""
+    client_skips = getattr(body, "skip_special_tokens", True)
+    if not body.may_call or not client_skips:
+        return {}
+    if any_is_special({OPEN, CLOSE}, tokenizer):  # a broken call is shown with its tags
+        return {}
+    return tokenizer.special_texts if any_is_special({THINK, END_THINK}, tokenizer) else {}
 
 
 @dataclass

@@ -103,9 +103,9 @@ class Api:
         return Response("".join(pieces), media_type="application/json")
 
     def new_reply(self, body: Body, job: Job) -> Reply:
-        if isinstance(body, ChatBody):
-            return ChatReply(body, job.request_ids, model=self.names[0])
         tokenizer = self.steps.llm.get_tokenizer()
+        if isinstance(body, ChatBody):
+            return ChatReply(body, job.request_ids, model=self.names[0], tokenizer=tokenizer)
         return TextReply(body, job.request_ids, model=self.names[0], tokenizer=tokenizer)
 
     async def close_at_the_end(self, request: Request, job: Job) -> None:

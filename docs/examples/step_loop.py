@@ -122,8 +122,9 @@ class StepLoop:
 
     def add_to_engine(self, body: Body, request_ids: list[str]) -> None:
         try:
+            prompts = body.prompts(self.llm)  # first, since a grammar may depend on the prompt
             params = body.sampling_params(self.llm)
-            for request_id, prompt in zip(request_ids, body.prompts(self.llm)):
+            for request_id, prompt in zip(request_ids, prompts):
                 self.llm.engine.add_request(request_id, prompt, params)
         except BadInput as error:  # any other exception is a bug, and becomes a 500
             raise ApiError(400, str(error)) from None

@@ -8,22 +8,27 @@ A model only writes text. We have it write a call as Qwen's chat templates teach
 """
 
 import json
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from nanoserve.loading.messages import read_messages
 from nanoserve.loading.tokenizer import Tokenizer
 from nanoserve.refusals import BadInput, BadValue
 
 Json = dict[str, Any]
+Rules = dict[str, str]  # of a grammar, by their names
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
-NAMED_CHOICE = '{"type": "function", "function": {"name": NAME}}'
+THINK = "<think>"  # some models think aloud between these two, before they answer or call
+END_THINK = "</think>"
+TAGS = {OPEN, CLOSE, THINK, END_THINK}
 # With these keywords, a schema may have more properties than its "properties" lists.
 COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
@@ -40,6 +45,43 @@ class Tool(BaseModel, strict=True, extra="allow"):
     function: Function
 
 
+class Name(BaseModel, strict=True):
+    name: str
+
+
+class NamedTool(BaseModel, strict=True):
+    type: Literal["function"]
+    function: Name
+
+
+class AllowedTools(BaseModel, strict=True):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool] = Field(max_length=10_000, fail_fast=True)
+
+
+@dataclass
+class Choice:
+    """What tool_choice asks for, whichever form it has."""
+
+    mode: str  # "none", "auto", "required" or "named"
+    names: set[str] | None = None  # of the functions that the reply may call, unless it is all
+
+
+def read_choice(given: str | Json) -> Choice:
+    if given in ("none", "auto", "required"):
+        return Choice(mode=str(given))
+    with suppress(ValidationError):
+        if isinstance(given, dict) and given.get("type") == "allowed_tools":
+            allowed = AllowedTools.model_validate(given.get("allowed_tools"))
+            return Choice(mode=allowed.mode, names={tool.function.name for tool in allowed.tools})
+        return Choice(mode="named", names={NamedTool.model_validate(given).function.name})
+    named = '{"type": "function", "function": {"name": NAME}}'
+    raise BadValue(
+        f'tool_choice must be "none", "auto", "required", {named}, or of type "allowed_tools" with '
+        "a mode and a list of such tools."
+    )
+
+
 class ToolFields(BaseModel, strict=True):
     """A chat request's fields on tools."""
 
@@ -47,34 +89,43 @@ class ToolFields(BaseModel, strict=True):
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
 
+    @cached_property
+    def choice(self) -> Choice:
+        return read_choice(self.tool_choice)
+
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        return self.choice.mode in ("required", "named")
 
     @property
     def may_call(self) -> bool:
-        return bool(self.tools) and self.tool_choice != "none"
+        return bool(self.tools) and self.choice.mode != "none" and self.choice.names != set()
 
     @property
     def names_a_function(self) -> bool:
-        return isinstance(self.tool_choice, dict)
+        return self.choice.mode == "named"
 
     def allowed_functions(self) -> list[Function]:
         """Those that the reply may call."""
-        if self.must_call and not self.tools:
+        if self.must_call and not self.may_call:
             raise BadValue("tool_choice asks for a call, but there are no tools. Give tools.")
         if not self.may_call:
             return []
         functions = [tool.function for tool in self.tools]
-        if self.tool_choice in ("auto", "required"):
-            return functions
+        counts = Counter(function.name for function in functions)
         for function in functions:
-            if self.tool_choice == {"type": "function", "function": {"name": function.name}}:
-                return [function]
-        raise BadValue(
-            f'tool_choice must be "none", "auto", "required" or {NAMED_CHOICE}, with the name of '
-            "one of the tools."
-        )
+            if function.strict and counts[function.name] > 1:  # a call could follow either schema
+                raise BadValue(f"Two tools are named {function.name!r}. Rename one of them.")
+        if self.choice.names is None:
+            return functions
+        for name in self.choice.names - counts.keys():
+            raise BadValue(f"tool_choice names {name!r}. Give the name of one of the tools.")
+        return [function for function in functions if function.name in self.choice.names]
+
+    def restricts_calls(self) -> bool:
+        """Whether some calls are forbidden, even if the model is free not to call."""
+        functions = self.allowed_functions()
+        return len(functions) < len(self.tools) or any(function.strict for function in functions)
 
 
 # The prompt.
@@ -91,12 +142,23 @@ def template_traits(tokenizer: Tokenizer) -> TemplateTraits:
     """Give the model's chat template a made-up tool, and see what it writes."""
     function = Function(name="made_up", description="", parameters={"properties": {}})
     tools = [Tool(function=function).model_dump(exclude_none=True)]
+    question = {"role": "user", "content": "Hi"}
+    text = try_template([question], tools, tokenizer)
+    # Some templates, such as Qwen3-Coder's, have the same tags around a call that is not JSON.
+    call = {"type": "function", "function": {"name": function.name, "arguments": {}}}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+    with_a_call = try_template([question, answer], tools, tokenizer)
+    shows_the_call = with_a_call.count(OPEN) > text.count(OPEN)
+    is_json = with_a_call.rpartition(OPEN)[2].lstrip().startswith("{")
+    uses_tags = OPEN in text and (is_json or not shows_the_call)
+    return TemplateTraits(shows_tools=function.name in text, uses_tags=uses_tags)
+
+
+def try_template(messages: list[Json], tools: list[Json], tokenizer: Tokenizer) -> str:
     try:
-        question = {"role": "user", "content": "Hi"}
-        text = tokenizer.apply_chat_template([question], tools=tools, tokenize=False)
+        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
     except BadInput:  # the model has no template, or its template refuses or ignores tools
-        text = ""
-    return TemplateTraits(shows_tools=function.name in text, uses_tags=OPEN in text)
+        return ""
 
 
 def template_inputs(
@@ -106,8 +168,8 @@ def template_inputs(
     if not fields.tools:
         return messages, None
     traits = template_traits(tokenizer)
-    if fields.tool_choice == "auto":
-        check_auto(fields, traits)
+    if fields.may_call and not fields.must_call:
+        check_auto(traits)
     if traits.shows_tools:
         return messages, [tool.model_dump(exclude_none=True) for tool in fields.tools]
     messages = in_plain_words(read_messages(messages, knows_developers=True))
@@ -119,13 +181,13 @@ def template_inputs(
     return messages, None
 
 
-def check_auto(fields: ToolFields, traits: TemplateTraits) -> None:
+def check_auto(traits: TemplateTraits) -> None:
     way_out = 'Set tool_choice to "required", a named function or "none", or serve a Qwen model.'
     if not traits.shows_tools:
         cause = "This model's chat template has no tools"
         raise BadValue(f'{cause}, so tool_choice "auto", the default, cannot work. {way_out}')
     if not traits.uses_tags:
-        cause = f"This model's chat template does not write calls as {OPEN}"
+        cause = f"This model's chat template does not write calls as {OPEN} and JSON"
         raise BadValue(f'{cause}, so tool_choice "auto", the default, cannot work. {way_out}')
 
 
@@ -169,18 +231,27 @@ def call_grammar(fields: ToolFields, tokenizer: Tokenizer, answer: Json | None =
     functions = fields.allowed_functions()
     allows_several = fields.parallel_tool_calls and not fields.names_a_function
     rules = {"start": r'call ("\n" call)*' if allows_several else "call"}
-    any_function = " | ".join(f"function_{i}" for i in range(len(functions)))
     opening, closing = tag_in_lark(OPEN, tokenizer), tag_in_lark(CLOSE, tokenizer)
-    rules["call"] = rf'{opening} "\n" ({any_function}) "\n" {closing}'
-    for i, function in enumerate(functions):
-        head = '{"name": ' + json.dumps(function.name, ensure_ascii=False) + ', "arguments": '
-        rules[f"function_{i}"] = f'{text_in_lark(head)} arguments_{i} "}}"'
-        # Each schema has a rule of its own, so two tools' $defs may use the same name.
-        schema = arguments_schema(function)
-        rules[f"arguments_{i}"] = schema_in_lark(schema, strict=bool(function.strict))
+    rules["call"] = rf'{opening} "\n" function "\n" {closing}'
+    rules |= function_rules(functions, [arguments_schema(function) for function in functions])
     if answer is not None:
         rules["start"] += " | answer"
         rules["answer"] = schema_in_lark(answer, strict=True)
+    return rules_in_lark(rules)
+
+
+def function_rules(functions: list[Function], schemas: list[Json]) -> Rules:
+    """The rule `function` is what stands between a call's tags."""
+    rules = {"function": " | ".join(f"function_{i}" for i in range(len(functions)))}
+    for i, (function, schema) in enumerate(zip(functions, schemas)):
+        head = '{"name": ' + json.dumps(function.name, ensure_ascii=False) + ', "arguments": '
+        rules[f"function_{i}"] = f'{text_in_lark(head)} arguments_{i} "}}"'
+        # Each schema has a rule of its own, so two tools' $defs may use the same name.
+        rules[f"arguments_{i}"] = schema_in_lark(schema, strict=bool(function.strict))
+    return rules
+
+
+def rules_in_lark(rules: Rules) -> str:
     return "\n".join(f"{name}: {rule}" for name, rule in rules.items())
 
 
@@ -207,11 +278,14 @@ def text_in_lark(text: str) -> str:
 
 def tag_in_lark(tag: str, tokenizer: Tokenizer) -> str:
     """Qwen's tokenizers have an added token for each tag. A grammar must name that by its id."""
-    for token_id, token in tokenizer.backend.get_added_tokens_decoder().items():
-        if token.content == tag:
-            return f"<[{token_id}]>"
-    return text_in_lark(tag)
+    token_id = added_tokens(tokenizer).get(tag)
+    return text_in_lark(tag) if token_id is None else f"<[{token_id}]>"
 
 
-def tags_are_special(tokenizer: Tokenizer) -> bool:
-    return bool({OPEN, CLOSE} & set(tokenizer.special_texts.values()))
+def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    added = tokenizer.backend.get_added_tokens_decoder()
+    return {token.content: token_id for token_id, token in added.items()}
+
+
+def any_is_special(tags: set[str], tokenizer: Tokenizer) -> bool:
+    return bool(tags & set(tokenizer.special_texts.values()))

@@ -5,26 +5,37 @@ import re
 import secrets
 from typing import Any
 
-from tool_calls import CLOSE, OPEN, Json
+from tool_calls import CLOSE, END_THINK, OPEN, THINK, Json
 
 
 class ToolParser:
-    """Splits one reply, as it grows, into content and calls. What is no call stays as content."""
+    """Splits one reply, as it grows, into content and calls. What is no call stays as content.
 
-    def __init__(self, parallel: bool) -> None:
+    So does all of the thinking, where a model may write out a call and then decide against it.
+    """
+
+    def __init__(self, parallel: bool, is_thinking: bool = False) -> None:
         self.parallel = parallel
-        self.held = ""  # text that may yet turn out to be a call, or the space before one
+        self.is_thinking = is_thinking
+        self.held = ""  # text that may yet turn out to be a tag or a call, or the space before one
         self.num_calls = 0
+
+    def awaited_tags(self) -> list[str]:
+        """Any other tag is only text here."""
+        return [END_THINK] if self.is_thinking else [THINK, OPEN]
 
     def read(self, text: str, is_last: bool) -> tuple[str, list[Json]]:
         """The content and the calls that this piece of the reply settles."""
         self.held += text
         content = ""
         calls = []
-        while OPEN in self.held:
-            before, _, after = self.held.partition(OPEN)
-            found = parse_call(after, is_last)
-            if found:
+        while tag := first_tag(self.held, self.awaited_tags()):
+            before, _, after = self.held.partition(tag)
+            if tag != OPEN:
+                self.is_thinking = tag == THINK
+                content += before + tag
+                self.held = after
+            elif found := parse_call(after, is_last):
                 content += before.rstrip()
                 function, self.held = found
                 if self.parallel or self.num_calls == 0:
@@ -36,7 +47,7 @@ class ToolParser:
                 break
         if is_last:
             return content + (self.held.rstrip() if self.num_calls else self.held), calls
-        settled = before_any_tag(self.held).rstrip()
+        settled = before_any_tag(self.held, self.awaited_tags()).rstrip()
         self.held = self.held.removeprefix(settled)
         return content + settled, calls
 
@@ -88,11 +99,17 @@ def cannot_become_a_call(text: str) -> bool:
     return starts_wrongly or is_closed
 
 
-def before_any_tag(text: str) -> str:
-    """The text up to an opening tag, or up to an ending such as "<tool" that may become one."""
-    if OPEN in text:
-        return text.partition(OPEN)[0]
-    for length in range(1, len(OPEN)):
-        if text.endswith(OPEN[:length]):
-            return text[:-length]
+def first_tag(text: str, tags: list[str]) -> str | None:
+    found = re.search("|".join(tags), text)
+    return found[0] if found else None
+
+
+def before_any_tag(text: str, tags: list[str]) -> str:
+    """The text up to one of the tags, or up to an ending such as "<tool" that may become one."""
+    if tag := first_tag(text, tags):
+        return text.partition(tag)[0]
+    for tag in tags:
+        for length in range(1, len(tag)):
+            if text.endswith(tag[:length]):
+                return text[:-length]
     return text

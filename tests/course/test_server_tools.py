@@ -18,13 +18,19 @@ from tests.examples.test_server import CHAT, both_ways, schema_of, validate
 from tests.examples.test_server_process import ENDLESS, serve_tiny, until
 from tests.examples.test_tool_calls import (
     CLOSE,
+    DRAFT,
+    END_THINK,
     OPEN,
+    OPENS_THINKING,
     OSLO,
     OSLO_CALL,
     QWEN_STYLE,
+    THINK,
     WEATHER,
     add_tags,
     named,
+    only,
+    strict,
     tool,
 )
 
@@ -51,6 +57,23 @@ def server(folder, tmp_path_factory):
         server.folder, server.model = server.model, "tiny/qwen"
         yield server
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def thinker(folder, tmp_path_factory):
+    """Its template opens the thinking, whose tags are special tokens. A call's tags are text."""
+    scratch = tmp_path_factory.mktemp("thinker")
+    model = shutil.copytree(folder, scratch / "original")
+    tiny.edit_json(model / "tokenizer_config.json", chat_template=OPENS_THINKING)
+    add_tags(model, special=True, texts=[THINK, END_THINK])
+    with serve_tiny(model, scratch) as server:
+        yield server
+
+
+def thinking(text, **fields):
+    """Fields that force this reply from the thinker."""
+    literal = json.dumps(text).replace(THINK, '" <[327]> "').replace(END_THINK, '" <[328]> "')
+    return {"extra_body": {"structured_outputs": {"grammar": f"start: {literal}"}} | fields}
 
 
 def saying(text, tags_as_tokens=True):
@@ -121,6 +144,67 @@ def test_none_and_one_call_at_most(server, stream):
     assert summary(choice) == (f"{OSLO}\n{OSLO}", [], "stop")
     (choice,) = choices(server, stream, parallel_tool_calls=False, **two)
     assert summary(choice) == ("", [OSLO_CALL], "tool_calls")
+
+
+@both_ways
+@pytest.mark.parametrize("parallel", [True, False])
+def test_a_call_in_the_thinking_is_no_call(server, stream, parallel):
+    thought = f"{THINK}{DRAFT}{END_THINK}"
+    (choice,) = choices(server, stream, parallel_tool_calls=parallel, **saying(thought + OSLO))
+    assert summary(choice) == (thought, [OSLO_CALL], "tool_calls")
+
+
+@both_ways
+def test_thinking_that_the_prompt_opens_with_special_tokens(thinker, stream):
+    reply = f"{DRAFT}{END_THINK}{OSLO}{THINK}{DRAFT}"
+    (choice,) = choices(thinker, stream, **thinking(reply))
+    assert summary(choice) == (DRAFT + DRAFT, [OSLO_CALL], "tool_calls")
+    (choice,) = choices(thinker, stream, **thinking(reply, skip_special_tokens=False))
+    assert choice.message.content == reply.replace(OSLO, "")
+    closed = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert summary(choices(thinker, stream, **thinking(OSLO, **closed))[0])[1] == [OSLO_CALL]
+
+
+def test_a_forced_call_is_no_thinking(thinker):
+    (choice,) = choices(thinker, False, tools=[tool("time")], tool_choice=named("time"))
+    assert summary(choice) == ("", [("time", "{}")], "stop")
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [strict(WEATHER)]},
+        {"tools": [strict(WEATHER), tool("time")], "tool_choice": only("auto", "weather")},
+    ],
+    ids=["strict", "allowed_tools"],
+)
+def test_under_auto_a_strict_tool_keeps_to_its_schema(server, stream, fields):
+    bias = {OPEN_ID: 5, CLOSE_ID: 5, tiny.EOS: 5}
+    found = choices(server, stream, n=16, logit_bias=bias, max_tokens=2000, **fields)
+    contents, calls, _ = zip(*map(summary, found))
+    assert {call for each in calls for call in each} == {OSLO_CALL, ("weather", '{"city": "Lima"}')}
+    assert [] in calls and any(contents) and OPEN not in "".join(contents)
+
+
+def test_with_a_strict_tool_the_model_may_write_the_thinkings_special_tokens(thinker):
+    fields = {"tools": [strict(WEATHER)], "max_tokens": 3, "logit_bias": {327: 100}}
+    (choice,) = choices(thinker, False, **fields, extra_body={"skip_special_tokens": False})
+    assert summary(choice) == (THINK * 3, [], "length")
+
+
+@pytest.mark.parametrize(
+    "field", [{"structured_outputs": {"regex": "a"}}, {"min_tokens": 1}, {"ignore_eos": True}]
+)
+def test_what_cannot_go_with_a_strict_tool(server, field):
+    body = {"messages": QUESTION, "tools": [strict(WEATHER)]} | field
+    status, message = server.refusal(CHAT, body)
+    assert status == 400 and "strict" in message and f"Leave {next(iter(field))} out" in message
+
+
+def test_no_allowed_tools_means_no_call(server):
+    (choice,) = choices(server, False, tool_choice=only("auto"), **saying(OSLO, False))
+    assert summary(choice) == (OSLO, [], "stop")
 
 
 @both_ways

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from nanoserve import SamplingParams, StructuredOutputsParams
 from tests import tiny
 from tests.examples.test_server_process import CONTEXT, ENDLESS, serve_tiny, until
-from tests.examples.test_tool_calls import WEATHER, named, tool
+from tests.examples.test_tool_calls import WEATHER, named, strict, tool
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -389,6 +389,8 @@ BAD_FIELDS = [
     (CHAT, {"tool_choice": "required"}, "Give tools"),
     (CHAT, {"tools": [WEATHER], "tool_choice": "any"}, "tool_choice must be"),
     (CHAT, {"tools": [WEATHER], "tool_choice": named("rain")}, "the name of one of the tools"),
+    (CHAT, FORCED | {"tools": [strict(WEATHER), tool("weather")]}, "Two tools are named"),
+    (CHAT, FORCED | {"tool_choice": {"type": "allowed_tools"}}, "with a mode and a list"),
     (CHAT, FORCED | {"structured_outputs": {"regex": "a"}}, "Leave structured_outputs out"),
     (CHAT, FORCED | {"tools": [tool("f", type="string")]}, "parameters of 'f' must"),
     (CHAT, FORCED | {"messages": [{"role": "assistant", "tool_calls": [5]}]}, "each of tool_calls"),

@@ -15,10 +15,13 @@ from tests import tiny
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(tiny.ROOT / "docs/examples")
+    strict_tools = importlib.import_module("strict_tools")
+    thinking = importlib.import_module("thinking")
     tool_calls = importlib.import_module("tool_calls")
     tool_parser = importlib.import_module("tool_parser")
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+THINK, END_THINK = "<think>", "</think>"
 QWEN_STYLE = """{{ bos_token }}
 {%- if tools %}system: {{ tools | tojson }} Write calls in <tool_call></tool_call>.
 {% endif %}
@@ -47,22 +50,32 @@ def written(name, **arguments):
     return f"{OPEN}\n{call}\n{CLOSE}"
 
 
-def add_tags(folder, special):
+def only(mode, *names):
+    allowed = {"mode": mode, "tools": [named(name) for name in names]}
+    return {"type": "allowed_tools", "allowed_tools": allowed}
+
+
+def strict(tool):
+    return tool | {"function": tool["function"] | {"strict": True}}
+
+
+def add_tags(folder, special, texts=(OPEN, CLOSE)):
     """As tokens of their own. Qwen's are not special, but those of some of its offspring are."""
-    tags = {str(327 + i): {"content": t, "special": special} for i, t in enumerate([OPEN, CLOSE])}
+    tags = {str(327 + i): {"content": t, "special": special} for i, t in enumerate(texts)}
     tiny.edit_json(folder / "tokenizer_config.json", added_tokens_decoder=tags)
 
 
 WEATHER = tool("weather", properties={"city": {"enum": ["Oslo", "Lima"]}}, required=["city"])
 OSLO = written("weather", city="Oslo")
 OSLO_CALL = "weather", '{"city": "Oslo"}'
+DRAFT = f"I could write {written('delete_all')} but no."
 
 
 # The parser.
 
 
-def parse(pieces, parallel=True):
-    parser, content, calls = tool_parser.ToolParser(parallel), "", []
+def parse(pieces, parallel=True, is_thinking=False):
+    parser, content, calls = tool_parser.ToolParser(parallel, is_thinking), "", []
     for i, piece in enumerate(pieces):
         new_content, new_calls = parser.read(piece, is_last=i == len(pieces) - 1)
         content += new_content
@@ -128,7 +141,40 @@ def test_without_parallel_calls_only_the_first_counts():
     assert parse([f"{OSLO}\n{written('other')}"], parallel=False) == ("", [OSLO_CALL])
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize(
+    "is_thinking, content, rest, calls",
+    [
+        (False, f"{THINK}{DRAFT}{END_THINK}", f"\n\n{OSLO}", [OSLO_CALL]),
+        (False, f"Hm. {THINK}{END_THINK} So {THINK}{THINK}{DRAFT}{END_THINK}", OSLO, [OSLO_CALL]),
+        (False, f"{THINK}{DRAFT}", "", []),
+        (False, f"{THINK}{OPEN}{{{END_THINK}", OSLO, [OSLO_CALL]),
+        (False, f"a {END_THINK}", OSLO, [OSLO_CALL]),
+        (True, f"{DRAFT}{END_THINK}", OSLO, [OSLO_CALL]),
+        (True, f"{DRAFT} </thi", "", []),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_nothing_in_the_thinking_is_a_call(parallel, is_thinking, content, rest, calls):
+    text = content + rest
+    for pieces in [text], text:
+        assert parse(pieces, parallel, is_thinking) == (content, calls)
+
+
+@pytest.mark.parametrize("tag", [THINK, END_THINK])
+def test_a_tag_in_a_calls_string_switches_nothing(tag):
+    text = f"{written('f', a=tag)}{OSLO}{THINK}{DRAFT}"
+    calls = [("f", json.dumps({"a": tag})), OSLO_CALL]
+    assert parse([text]) == parse(text) == (THINK + DRAFT, calls)
+
+
+def test_thinking_is_not_held_back():
+    parser = tool_parser.ToolParser(parallel=True)
+    assert parser.read(f"{THINK}{OSLO[:30]}", is_last=False) == (f"{THINK}{OSLO[:30]}", [])
+
+
 FRAGMENTS = [OPEN, CLOSE, OSLO, OSLO[:25], '{"name": "f"}', "<tool", "\n", " ", "a", '"', "{", "}"]
+FRAGMENTS += [THINK, END_THINK, "<t", "hink>"]
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS)), st.lists(st.integers(0, 150)))
@@ -208,7 +254,127 @@ def test_a_call_or_an_answer(allows):
     assert not allows("2", WEATHER, **fields)
 
 
+def test_allowed_tools_are_the_only_ones(allows):
+    tools, choice = (WEATHER, tool("f"), tool("g")), only("required", "f", "weather")
+    assert allows(f"{OSLO}\n{written('f')}", *tools, tool_choice=choice)
+    assert not allows(written("g"), *tools, tool_choice=choice)
+
+
+# The grammar for strict tools under "auto".
+
+
+class FreeText:
+    """Tries replies on the grammar for a strict `weather`, and for a `note` that is not strict."""
+
+    def __init__(self, folder):
+        self.tokenizer = Tokenizer(folder)
+        self.vocabulary = llguidance.LLTokenizer(self.tokenizer.backend.to_str(), 340, [tiny.EOS])
+
+    def ids(self, text):
+        """A "|" keeps the text on its two sides from becoming one token."""
+        parts = [self.tokenizer.encode(part, add_special_tokens=False) for part in text.split("|")]
+        return [token for part in parts for token in part]
+
+    def allows(self, text, is_thinking=False, **fields):
+        fields = tool_calls.ToolFields(tools=[strict(WEATHER), tool("note", type="?")], **fields)
+        grammar = strict_tools.free_text_grammar(fields, self.tokenizer, is_thinking)
+        matcher = new_matcher(self.vocabulary, to_llguidance("grammar", grammar))
+        assert not matcher.is_error(), matcher.get_error()
+        for token in [*self.ids(text), tiny.EOS]:
+            if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
+                return False
+            assert matcher.consume_token(token)
+        return True
+
+
+@pytest.fixture(scope="module", params=["text", "added", "special"])
+def free(request, tmp_path_factory):
+    folder = tiny.save_tokenizer(tmp_path_factory.mktemp("free"))
+    if request.param != "text":
+        add_tags(folder, request.param == "special", texts=[OPEN, CLOSE, THINK, END_THINK])
+        settings = json.loads((folder / "tokenizer_config.json").read_text())
+        others = {"331": {"content": "<other>"}, "332": {"content": "ol_c"}}
+        others = {i: entry | {"special": False} for i, entry in others.items()}
+        declared = settings["added_tokens_decoder"] | others
+        tiny.edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared)
+    return FreeText(folder)
+
+
+def spelt(text):
+    return text.replace(">", "|>")
+
+
+BERN = written("weather", city="Bern")
+
+
+@pytest.mark.parametrize("spell", [str, spelt])
+def test_the_model_is_free_but_for_its_calls(free, spell):
+    for text in [
+        "",
+        f"It <other> may\nrain 你好 <tool {CLOSE} {END_THINK}",
+        f"Wait.\n{OSLO}\n{OSLO} Done.",
+        f"{THINK}<other>{DRAFT}{THINK}{END_THINK}\n\n{OSLO}",
+        f"{OSLO}{THINK}{DRAFT}",
+        written("note", anything=[1]),
+    ]:
+        assert free.allows(spell(text)), text
+    for call in BERN, written("weather"), written("g", b=2), f"{OPEN} no", OSLO[:-20]:
+        for before in "", "So ", OSLO, f"{THINK}{END_THINK}", "<other>":
+            assert not free.allows(spell(before + call)), before + call
+
+
+def test_the_grammar_may_start_in_the_thinking(free):
+    assert free.allows(f"{BERN}{END_THINK}{OSLO}", is_thinking=True)
+    assert not free.allows(f"{END_THINK}{BERN}", is_thinking=True)
+
+
+def test_without_parallel_calls_a_call_ends_the_reply(free):
+    assert free.allows(f"{THINK}{DRAFT}{END_THINK}{OSLO}", parallel_tool_calls=False)
+    assert not free.allows(f"{OSLO}\n{OSLO}", parallel_tool_calls=False)
+
+
+PIECES = [OSLO, BERN, BERN.removeprefix(OPEN), OPEN, THINK, END_THINK, "<other>", "<s>", "a", "\n"]
+PIECES += [spelt(OPEN), spelt(THINK), spelt(END_THINK), "<to|<s>|ol_call>", "</th|<s>|ink>"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=6), st.booleans())
+def test_the_parser_finds_no_call_that_the_grammar_has_not_checked(free, pieces, is_thinking):
+    text = "|".join(pieces)
+    _, calls = parse([text.replace("|", "").replace("<s>", "")], is_thinking=is_thinking)
+    if set(calls) - {OSLO_CALL}:
+        assert not free.allows(text, is_thinking)
+
+
 # The prompt.
+
+OPENS_THINKING = QWEN_STYLE.replace("assistant:", "assistant:<think>\n")
+CONTINUE = {"add_generation_prompt": False, "continue_final_message": True}
+
+
+@pytest.mark.parametrize(
+    "template, contents, options, expected",
+    [
+        (QWEN_STYLE, ["Hi"], {}, False),
+        (QWEN_STYLE, ["Hi"], {"enable_thinking": False}, False),
+        (QWEN_STYLE, [THINK], {}, False),
+        (QWEN_STYLE, [THINK], CONTINUE, False),
+        (QWEN_STYLE, ["Hi", f"{THINK}Cut", "Again"], {}, False),
+        ("Start with <think>." + QWEN_STYLE, ["Hi"], {}, False),
+        (OPENS_THINKING, [END_THINK], {}, True),
+        (OPENS_THINKING, ["Hi"], {"enable_thinking": False}, False),
+        (QWEN_STYLE, ["Hi", f"{THINK}Let me"], CONTINUE, True),
+        (QWEN_STYLE, [THINK, "Let me"], CONTINUE, False),
+        (QWEN_STYLE, ["Hi", f"{THINK}Yes.{END_THINK}So"], CONTINUE, False),
+        (QWEN_STYLE, ["Hi", written("f", a=THINK)], CONTINUE, False),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_whether_the_prompt_ends_in_thinking(tmp_path, template, contents, options, expected):
+    tiny.edit_json(tiny.save_tokenizer(tmp_path) / "tokenizer_config.json", chat_template=template)
+    roles = "user", "assistant", "user"
+    messages = [{"role": role, "content": content} for role, content in zip(roles, contents)]
+    options = {"add_generation_prompt": True, "continue_final_message": False} | options
+    assert thinking.prompt_ends_in_thinking(messages, options, Tokenizer(tmp_path)) == expected
 
 
 def prompt(folder, template, messages, tools=(WEATHER,), **fields):
@@ -252,6 +418,7 @@ def test_a_template_without_tools_is_told_in_words(tmp_path, role):
         (tiny.TEMPLATE, "has no tools"),
         ("{{ raise_exception('No tools!') if tools }}" + tiny.TEMPLATE, "has no tools"),
         ("{{ tools }}" + tiny.TEMPLATE, "does not write calls as <tool_call>"),
+        (QWEN_STYLE.replace('{"name": "', "<function="), "does not write calls as .* and JSON"),
     ],
 )
 def test_auto_needs_a_template_in_qwens_style(tmp_path, template, cause):
