@@ -3,9 +3,9 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, Strict, ValidationError
+from pydantic import BaseModel, Field, Strict, ValidationError, field_validator, model_validator
 from strict_tools import free_text_grammar
-from thinking import prompt_ends_in_thinking
+from thinking import prompt_ends_in_thinking, without_thinking
 from tool_calls import TAGS, ToolFields, any_is_special, call_grammar, template_inputs
 
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
@@ -26,10 +26,13 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [False, True],
-    "modalities": [["text"]],
-    "service_tier": ["auto", "default"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"], []],
+    "verbosity": ["medium"],
     "store": [False],
 }
+SMALLEST_TOP_P = 1e-30  # that SamplingParams takes; it keeps only the likeliest token
 # These arguments of render_chat are no variables of a template. A client's own template could also
 # keep the server busy for ever.
 NOT_FOR_CLIENTS = {"chat_template", "conversation", "messages", "self", "tokenize", "tools"}
@@ -54,20 +57,33 @@ class ApiError(Exception):
 # pydantic checks each field against its annotation.
 
 
-class StreamOptions(BaseModel, strict=True, extra="forbid"):
+class Fields(BaseModel, strict=True, extra="forbid"):
+    """An object inside a request. As in the request itself, a null asks for nothing."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_nulls(cls, given: Any) -> Any:
+        return without_nulls(given) if isinstance(given, dict) else given
+
+
+def without_nulls(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+class StreamOptions(Fields):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None  # with include_usage: in every chunk too
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # pad a chat's chunks, to hide their tokens' lengths
 
 
-class JsonSchema(BaseModel, strict=True, extra="forbid"):
-    definition: Json = Field(alias="schema")
+class JsonSchema(Fields):
+    definition: Json = Field(default={"type": "object"}, alias="schema")
     name: str | None = None  # this and the description are labels
     description: str | None = None
     strict: bool | None = None  # the reply always keeps to the schema
 
 
-class ResponseFormat(BaseModel, strict=True, extra="forbid"):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -97,6 +113,16 @@ class SharedFields(BaseModel, strict=True, extra="allow"):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: Json | None = None
+    # Hints on speed and price, which never change a reply.
+    service_tier: str | None = None
+    prediction: Json | None = None
+    prompt_cache_options: Json | None = None
+    prompt_cache_retention: str | None = None
+
+    @field_validator("structured_outputs")
+    @classmethod
+    def drop_nulls(cls, given: Json) -> Json:
+        return without_nulls(given)
 
     def shared_options(self) -> Json:
         """Arguments for SamplingParams."""
@@ -104,17 +130,31 @@ class SharedFields(BaseModel, strict=True, extra="allow"):
             raise BadValue("A stream has no place for prompt_logprobs. Set stream to false.")
         options: Json = {"n": self.n, "logit_bias": self.logit_bias or None}
         options |= {"structured_outputs": self.grammar(), "prompt_logprobs": self.prompt_logprobs}
-        return options | (self.model_extra or {})
+        return options | as_the_engine_takes_them(self.model_extra or {})
 
     def grammar(self) -> StructuredOutputsParams | None:
         schema = self.response_format.as_schema()
-        if self.structured_outputs is None:
+        if not self.structured_outputs:
             return None if schema is None else StructuredOutputsParams(json=schema)
         if schema is not None:
             raise BadValue("Give only one of response_format and structured_outputs.")
         known = StructuredOutputsParams.__dataclass_fields__
         check_names("structured_outputs", self.structured_outputs, known)
         return StructuredOutputsParams(**self.structured_outputs)
+
+
+def as_the_engine_takes_them(sampling_fields: Json) -> Json:
+    """OpenAI's API allows two things that SamplingParams refuses, as vLLM's does."""
+    options = sampling_fields.copy()
+    top_p = options.get("top_p")
+    if type(top_p) in (int, float) and 0 <= options["top_p"] < SMALLEST_TOP_P:
+        options["top_p"] = SMALLEST_TOP_P
+    stop = options.get("stop")
+    if stop == "":  # an empty stop string stops nothing
+        options["stop"] = None
+    elif isinstance(stop, list):
+        options["stop"] = [text for text in stop if text != ""]
+    return options
 
 
 class ChatBody(SharedFields, ToolFields):
@@ -126,6 +166,7 @@ class ChatBody(SharedFields, ToolFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
+    reasoning_effort: Literal["none"] | None = None  # a model here thinks, or does not
     _starts_in_thinking: bool = False  # no field: `prompts` finds it out
 
     @property
@@ -154,6 +195,8 @@ class ChatBody(SharedFields, ToolFields):
             "continue_final_message": self.continue_final_message,
         }
         options |= self.chat_template_kwargs
+        if self.reasoning_effort == "none":
+            options = without_thinking(messages, options, tokenizer)
         prompt = llm.engine.render_chat(messages, **options)
         if self.may_call and not self.is_calls_or_json:
             self._starts_in_thinking = prompt_ends_in_thinking(messages, options, tokenizer)
@@ -241,8 +284,8 @@ def parse(kind: type[Body], data: bytes) -> Body:
         raise ApiError(400, "The body must be a JSON object, with a key for each field.")
     check_depth(fields)
     given = {}
-    for name, value in fields.items():
-        if value is None:
+    for name, value in without_nulls(fields).items():
+        if name == "best_of" and value == fields.get("n"):  # the best n of n are all of them
             continue
         if name in kind.model_fields or name in SAMPLING_FIELDS:
             given[name] = value

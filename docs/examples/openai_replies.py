@@ -19,6 +19,8 @@ from nanoserve.loading.tokenizer import Tokenizer
 
 Outputs = dict[str, RequestOutput]  # by the id of the request
 
+PADDED_SIZE = 128  # characters: with include_obfuscation, a choice and its padding fill a multiple
+
 
 @dataclass
 class Sent:
@@ -94,6 +96,9 @@ class Reply(ABC):
         fields = self.head
         if options.include_usage and options.continuous_usage_stats:
             fields = fields | {"usage": usage([output], num_tokens)}  # of this choice alone
+        if options.include_obfuscation and isinstance(self.body, ChatBody):
+            padding = secrets.token_urlsafe(PADDED_SIZE)[: -len(choice) % PADDED_SIZE]
+            fields = fields | {"obfuscation": padding}
         return write_object(fields, choices=f"[{choice}]")
 
     def total_usage(self, outputs: Outputs) -> Json:

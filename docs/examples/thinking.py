@@ -1,16 +1,17 @@
-"""Tells whether a prompt leaves the model thinking, so that its reply has no <think> of its own.
+"""What a prompt says of the model's thinking.
 
-Some chat templates open the thinking for the model, and a client may ask it to continue a message
-that stops in the middle of a thought.
+A reply may start in the middle of its thinking, with no <think> of its own. Some chat templates
+open the thinking for the model, and a client may have it continue a message that stops in one.
 """
 
 from typing import Any
 
-from tool_calls import Json
+from tool_calls import THINK, Json, added_tokens
 from tool_parser import ToolParser
 
 from nanoserve.loading.messages import read_messages
 from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.refusals import BadValue
 
 MARK = "NANOSERVE_MESSAGE_ENDS_HERE"
 
@@ -20,6 +21,21 @@ def prompt_ends_in_thinking(messages: list[Any], options: Json, tokenizer: Token
     parser = ToolParser(parallel=True)
     parser.read(open_turn(messages, options, tokenizer), is_last=True)
     return parser.is_thinking
+
+
+def without_thinking(messages: list[Any], options: Json, tokenizer: Tokenizer) -> Json:
+    """The template's arguments, with the switch that Qwen3's and many others have."""
+    switched_off = options | {"enable_thinking": False}
+    if options.get("enable_thinking") or prompt_ends_in_thinking(messages, switched_off, tokenizer):
+        raise BadValue('The prompt has the model think. Leave reasoning_effort="none" out.')
+    if THINK in added_tokens(tokenizer):  # then the model may start to think by itself
+        switched_on = options | {"enable_thinking": True}
+        turn = open_turn(messages, switched_off, tokenizer)
+        if turn == open_turn(messages, switched_on, tokenizer):
+            raise BadValue(
+                "This chat template cannot turn thinking off. Leave reasoning_effort out."
+            )
+    return switched_off
 
 
 def open_turn(messages: list[Any], options: Json, tokenizer: Tokenizer) -> str:

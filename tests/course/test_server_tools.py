@@ -18,6 +18,7 @@ from tests.examples.test_server import CHAT, both_ways, schema_of, validate
 from tests.examples.test_server_process import ENDLESS, serve_tiny, until
 from tests.examples.test_tool_calls import (
     CLOSE,
+    CONTINUE,
     DRAFT,
     END_THINK,
     OPEN,
@@ -163,6 +164,15 @@ def test_thinking_that_the_prompt_opens_with_special_tokens(thinker, stream):
     assert choice.message.content == reply.replace(OSLO, "")
     closed = {"chat_template_kwargs": {"enable_thinking": False}}
     assert summary(choices(thinker, stream, **thinking(OSLO, **closed))[0])[1] == [OSLO_CALL]
+
+
+def test_a_reasoning_effort_of_none_turns_the_thinking_off(thinker):
+    fields = {"messages": QUESTION, "reasoning_effort": "none"}
+    prompt = prompt_of(thinker, **fields, extra_body={"prompt_logprobs": 0})
+    assert prompt.endswith(THINK + END_THINK)
+    fields["messages"] = [*QUESTION, {"role": "assistant", "content": THINK}]
+    status, message = thinker.refusal(CHAT, fields | CONTINUE)
+    assert status == 400 and "has the model think" in message
 
 
 def test_a_forced_call_is_no_thinking(thinker):

@@ -227,6 +227,52 @@ def test_text_parts_nulls_and_neutral_values(server, llm):
     assert_same(choices, offline(llm, CHAT, seed=1).outputs)
 
 
+@pytest.mark.parametrize("path", [TEXT, CHAT])
+@pytest.mark.parametrize("top_p", [0, 0.0, 1e-99])
+def test_a_top_p_of_0_keeps_only_the_likeliest_token(server, llm, path, top_p):
+    choices, _ = ask(server, path, False, top_p=top_p, temperature=2, n=2, max_tokens=16)
+    assert_same(choices, offline(llm, path, temperature=0, n=2).outputs)
+
+
+@pytest.mark.parametrize(
+    "path, fields",
+    [
+        (TEXT, {"stop": ""}),
+        (TEXT, {"stop": []}),
+        (CHAT, {"stop": ["", "never written"]}),
+        (TEXT, {"best_of": 2}),
+        (TEXT, {"structured_outputs": {"json": None, "structural_tag": None}}),
+        (CHAT, {"response_format": {"type": "text", "schema": None}}),
+        (CHAT, {"functions": [], "function_call": "none", "modalities": [], "verbosity": "medium"}),
+        (CHAT, {"prediction": {"type": "content", "content": "a"}, "service_tier": "flex"}),
+        (CHAT, {"prompt_cache_retention": "24h", "prompt_cache_options": {"mode": "implicit"}}),
+        (CHAT, {"reasoning_effort": "none"}),
+    ],
+    ids=str,
+)
+def test_values_that_change_no_reply(server, llm, path, fields):
+    choices, _ = ask(server, path, False, seed=1, n=2, max_tokens=16, **fields)
+    assert_same(choices, offline(llm, path, seed=1, n=2).outputs)
+
+
+@pytest.mark.parametrize("json_schema", [{"name": "a"}, {"name": "a", "schema": None}])
+def test_a_json_schema_without_a_schema_is_any_object(server, llm, json_schema):
+    response_format = {"type": "json_schema", "json_schema": json_schema}
+    choices, _ = ask(server, CHAT, False, seed=1, max_tokens=16, response_format=response_format)
+    grammar = StructuredOutputsParams(json_object=True)
+    assert_same(choices, offline(llm, CHAT, seed=1, structured_outputs=grammar).outputs)
+
+
+def test_obfuscation_hides_the_lengths_of_the_tokens(server):
+    body = {"stream": True, "stream_options": {"include_obfuscation": True}, "seed": 1}
+    assert server.ask(TEXT, body | {"prompt": "a"})[0] == 200
+    _, text = server.ask(CHAT, body | {"messages": MESSAGES, "max_tokens": 30})
+    events = [event.removeprefix("data: ") for event in text.split("\n\n")[:-2]]
+    chunks = [ChatCompletionChunk.model_validate_json(event) for event in events]
+    assert len({len(chunk.obfuscation) for chunk in chunks}) > 1
+    assert len({len(event) % 128 for event in events}) == 1
+
+
 def test_developers_null_content_and_refusals_reach_the_engine(server, llm):
     messages = [
         {"role": "developer", "content": "Be terse."},
@@ -375,7 +421,10 @@ BAD_FIELDS = [
     (TEXT, {"stop": [1]}, "stop must be of type str"),
     (TEXT, {"logit_bias": {"cats": 1}}, "logit_bias.cats"),
     (TEXT, {"logit_bias": {"\ud800": 1}}, "logit_bias"),
-    (TEXT, {"stream_options": {"include_obfuscation": True}}, "include_obfuscation"),
+    (TEXT, {"stream_options": {"include_usages": True}}, "stream_options.include_usages"),
+    (TEXT, {"top_p": -0.1}, "top_p must be from"),
+    (TEXT, {"top_p": False}, "top_p must be of type float"),
+    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort: Input should be 'none'"),
     (CHAT, {"messages": []}, "messages is empty"),
     (CHAT, {"messages": "hi"}, "messages: Input should be a valid list"),
     (CHAT, {"messages": [{"role": "user"}]}, "has no content"),

@@ -377,6 +377,13 @@ def test_whether_the_prompt_ends_in_thinking(tmp_path, template, contents, optio
     assert thinking.prompt_ends_in_thinking(messages, options, Tokenizer(tmp_path)) == expected
 
 
+def test_thinking_cannot_be_turned_off_without_a_switch(tmp_path):
+    add_tags(tiny.save_tokenizer(tmp_path), special=False, texts=[THINK, END_THINK])
+    options = {"add_generation_prompt": True, "continue_final_message": False}
+    with pytest.raises(ValueError, match="cannot turn thinking off"):
+        thinking.without_thinking([{"role": "user", "content": "Hi"}], options, Tokenizer(tmp_path))
+
+
 def prompt(folder, template, messages, tools=(WEATHER,), **fields):
     tiny.edit_json(tiny.save_tokenizer(folder) / "tokenizer_config.json", chat_template=template)
     tokenizer = Tokenizer(folder)
