@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, Strict, ValidationError, field_validator, model_validator
 from strict_tools import free_text_grammar
 from thinking import prompt_ends_in_thinking, without_thinking
-from tool_calls import TAGS, ToolFields, any_is_special, call_grammar, template_inputs
+from tool_calls import TAGS, any_is_special, call_grammar, template_inputs
+from tool_fields import ToolFields
 
 from nanoserve import LLM, SamplingParams, StructuredOutputsParams
 from nanoserve.loading.tokenizer import Tokenizer

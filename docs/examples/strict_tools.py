@@ -13,13 +13,13 @@ from tool_calls import (
     TAGS,
     THINK,
     Rules,
-    ToolFields,
     added_tokens,
     arguments_schema,
     function_rules,
     rules_in_lark,
     text_in_lark,
 )
+from tool_fields import ToolFields
 
 from nanoserve.loading.tokenizer import Tokenizer
 

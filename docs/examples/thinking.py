@@ -6,7 +6,8 @@ open the thinking for the model, and a client may have it continue a message tha
 
 from typing import Any
 
-from tool_calls import THINK, Json, added_tokens
+from tool_calls import THINK, added_tokens
+from tool_fields import Json
 from tool_parser import ToolParser
 
 from nanoserve.loading.messages import read_messages

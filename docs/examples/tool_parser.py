@@ -5,7 +5,8 @@ import re
 import secrets
 from typing import Any
 
-from tool_calls import CLOSE, END_THINK, OPEN, THINK, Json
+from tool_calls import CLOSE, END_THINK, OPEN, THINK
+from tool_fields import Json
 
 
 class ToolParser:
