@@ -28,7 +28,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from step_loop import SHUTTING_DOWN, Job, StepLoop
 
-from nanoserve import LLM, BadInput
+from nanoserve import LLM
+from nanoserve.refusals import BadInput
 
 MAX_BODY_BYTES = 4 * 2**20
 SHUTDOWN_SECONDS = 3  # how long shutdown waits for a client that neither reads nor leaves

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from fastapi.concurrency import run_in_threadpool
 from openai_protocol import ApiError, Body
 
-from nanoserve import LLM, BadInput, RequestOutput
+from nanoserve import LLM, RequestOutput
+from nanoserve.refusals import BadInput
 
 SHUTTING_DOWN = "The server is shutting down. Send the request again later."
 
