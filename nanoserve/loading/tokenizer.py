@@ -10,7 +10,7 @@ from nanoserve.loading import chat, tokenizer_files
 from nanoserve.loading.escaping import MARK, Escaper
 from nanoserve.loading.messages import read_messages
 from nanoserve.options.checks import as_list, check, check_list
-from nanoserve.refusals import BadType, BadValue, MissingFile
+from nanoserve.refusals import BadType, BadValue, MissingFile, refusing
 
 LONG_TEXT = 10_000  # characters, which take several milliseconds to tokenise
 TOKENIZER_FILES = "tokenizer.json", *chat.TEMPLATE_FILES, *tokenizer_files.SETTINGS_FILES
@@ -100,7 +100,8 @@ class Tokenizer:
         messages = read_messages(conversation, knows_developers=bool(re.search(DEVELOPER, source)))
         supplied = {"tools": tools, "documents": variables.pop("documents", None)}
         if tokenize and not self.backend.encode_special_tokens:  # or else no text is special
-            messages, supplied = self._escaper.escape([messages, supplied])
+            with refusing(RecursionError, "A message or a tool is nested too deeply. Flatten it."):
+                messages, supplied = self._escaper.escape([messages, supplied])
         variables = self._special | variables | supplied
         variables["add_generation_prompt"] = add_generation_prompt
         text = chat.render(source, messages, variables, go_on=continue_final_message)

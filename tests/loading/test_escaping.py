@@ -81,6 +81,14 @@ def test_wherever_the_text_is(tokenizer, message, options):
     assert tokenizer.decode(ids) == prompt and prompt.count(END) > 1
 
 
+def test_arguments_that_are_nested_too_deeply_to_escape(tokenizer):
+    call = {"name": "f", "arguments": {}}
+    for _ in range(5000):
+        call["arguments"] = {"a": call["arguments"]}
+    with pytest.raises(BadValue, match="nested too deeply"):
+        tokenizer.apply_chat_template([{"role": "assistant", "tool_calls": [call]}])
+
+
 def test_a_vocabulary_that_would_spell_the_token_as_itself(tmp_path):
     pieces = [(piece, -1.0) for piece in ["?", START, END, *"<|>_imend"]]
     tokenizer = save(tmp_path, tokenizers.Tokenizer(models.Unigram(pieces, unk_id=0)))
