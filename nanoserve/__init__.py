@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from nanoserve.options.outputs import CompletionOutput, RequestOutput
     from nanoserve.options.sampling_params import SamplingParams, StructuredOutputsParams
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "LoRARequest",
