@@ -36,7 +36,7 @@ def offline(model, toy):
     def run():
         return {"tokens/s": harness.generate(llm, harness.workload("batch", toy))["tokens/s"]}
 
-    with LLM(model, device="cpu") as llm:
+    with LLM(model, device="cpu", freeze_gc=True) as llm:  # as the server does
         yield run
 
 
