@@ -188,11 +188,8 @@ class LLM:
 
 
 def _list_of_prompts(prompts: Any) -> list:
-    if not isinstance(prompts, list):
-        return [prompts]
-    if prompts and isinstance(prompts[0], Number):  # one prompt, as token ids
-        return [prompts]
-    return prompts
+    is_token_ids = isinstance(prompts, list) and prompts and isinstance(prompts[0], Number)
+    return [prompts] if is_token_ids or not isinstance(prompts, list) else prompts
 
 
 def _one_each(name: str, value: Any, count: int) -> Any:

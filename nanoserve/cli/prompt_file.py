@@ -1,6 +1,7 @@
 """Turns an input file, whatever its format, into records: a prompt and what goes with it."""
 
 import difflib
+import re
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,11 +19,13 @@ from nanoserve.refusals import BadType, BadValue, naming
 
 FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 SHAPES = f'A line is {{"prompt": "Hi"}} or {{"messages": {SHAPE}}}.'
+HEADER = re.compile(r'(?i)(^|[,;|\t])"?prompt"?[,;|\t]\S|\S[,;|\t]"?prompt"?$')  # of a table
 OPTIONS_KEY = "sampling_params"
 # A key that is like one of these was probably meant to change the reply.
 SUSPECTS = [OPTIONS_KEY, *SamplingParams.__dataclass_fields__, *VLLM_ONLY["SamplingParams"]]
 SUSPECTS += ["max_new_tokens", "max_completion_tokens", "do_sample", "temp", "response_format"]
-SUSPECTS += ["system", "system_prompt", "tools", "input"]
+SUSPECTS += ["system", "system_prompt", "system_message", "input", "tools", "functions"]
+SUSPECTS += ["max_output_tokens", "chat_template_kwargs"]
 PARTS = "instruction", "context", "history"  # and these, unless the prompt's key says it is whole
 
 
@@ -47,12 +50,23 @@ def read_records(
         records = [_record(place, row, _cells(place, row), keys, copied) for place, row in rows]
     elif keys:
         raise BadValue(f"--prompt-key needs keys, and {name} is text. Add --input-format.")
+    elif not form and not name.lower().endswith(".txt") and _seems_to_have_keys(text):
+        raise BadValue(f"{name} seems to have keys. Say --input-format jsonl, csv or text.")
     else:
+        if chosen == "csv":
+            log.warning("%s seems to have no header, so each line is a prompt.", name)
         records = _from_lines(name, text)
     for key in keys:
         if records and all(key not in record.fields for record in records):
             raise BadValue(f"Nothing in {name} has the key {key!r}. Check --prompt-key.")
     return records
+
+
+def _seems_to_have_keys(text: str) -> bool:
+    """In a pipe from zcat, no name gives the format. Read as text, answers would join prompts."""
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    are_objects = all(line.startswith('{"') and line.endswith("}") for line in lines)
+    return bool(lines) and (are_objects or bool(HEADER.search(lines[0])))
 
 
 def _from_lines(name: str, text: str) -> list[Record]:

@@ -32,7 +32,7 @@ def _open(name: str) -> AbstractContextManager[BinaryIO]:
 def decode(name: str, data: bytes, encoding: str) -> str:
     if json.detect_encoding(data) in ("utf-8-sig", "utf-16", "utf-32"):  # it has a byte-order mark
         encoding = json.detect_encoding(data)
-    with refusing(LookupError, "--input-encoding needs a name such as cp1252."):
+    with refusing((LookupError, UnicodeError), "--input-encoding needs a name such as cp1252."):
         text = data.decode(encoding, errors="replace")
     if "\0" in text or name.lower().endswith(PACKED):
         raise BadValue(

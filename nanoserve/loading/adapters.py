@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanoserve.loading.checkpoint import EMBEDDING, LM_HEAD, read_checkpoint, read_tensors
+from nanoserve.loading import checkpoint
+from nanoserve.loading.checkpoint import EMBEDDING, INDEX, LM_HEAD, SINGLE
 from nanoserve.loading.hub import locate, read_json
 from nanoserve.loading.prompts import PromptReader
 from nanoserve.loading.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -33,13 +34,15 @@ ONLY_FOR_TRAINING = r"\.lora_(velora|monteclora)_"  # in a tensor's name
 Shapes = dict[str, tuple[int, ...]]  # (out_features, in_features), by the base weight's name
 
 
-def check_for_an_adapter(model: str | os.PathLike, folder: Path) -> None:
+def check_for_an_adapter(config: EngineConfig, folder: Path) -> None:
     """A trainer that uses PEFT saves an adapter where it would otherwise save a model."""
     if not (folder / ADAPTER_CONFIG).exists():
         return
+    model = config.model
     way_out = f"--lora {model}, or in Python a lora_request"
-    has_weights = any(folder.glob("model*.safetensors")) or not Path(model).expanduser().is_dir()
-    if not has_weights or not (folder / "config.json").exists():
+    if (folder / "config.json").exists():
+        locate(model, [SINGLE, INDEX], config.revision, any_of=True)
+    if not (folder / SINGLE).exists() and not (folder / INDEX).exists():
         base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
         raise MissingFile(f"{model} is an adapter. Give its base model, {base}, and {way_out}.")
     log.warning("%s also has an adapter. Unless it is merged already, add %s.", model, way_out)
@@ -68,7 +71,7 @@ class AdapterReader:
 def read_adapter(folder: Path, prompts: PromptReader, shapes: Shapes) -> Adapter:
     config = prompts.config
     options = _read_options(folder)
-    saved = read_tensors(folder / WEIGHTS_FILE)
+    saved = checkpoint.read_tensors(folder / WEIGHTS_FILE)
     # A raw state dict also has the adapter's own name, as in lora_A.default.weight.
     tensors = {re.sub(r"(lora_[AB])\.\w+\.", r"\1.", name): saved[name] for name in saved}
     if len(tensors) < len(saved):
@@ -107,13 +110,13 @@ def read_adapter(folder: Path, prompts: PromptReader, shapes: Shapes) -> Adapter
 
 def _refuse_the_rest(folder: Path, tensors: dict[str, Tensor], config: EngineConfig) -> None:
     """PEFT may save some of the base model's own tensors too. That is harmless if unchanged."""
-    checkpoint = read_checkpoint(config) if tensors and config.load_format != "dummy" else {}
+    model = checkpoint.read_checkpoint(config) if tensors and config.load_format != "dummy" else {}
     other_names = {EMBEDDING: LM_HEAD, LM_HEAD: EMBEDDING}  # for a tied table
     for name, saved in tensors.items():
         if re.search(ONLY_FOR_TRAINING, name):
             continue
         name = name.replace(".base_layer.", ".")
-        base = checkpoint.get(name, checkpoint.get(other_names.get(name, name)))
+        base = model.get(name, model.get(other_names.get(name, name)))
         if base is None:
             raise BadValue(f"{folder} has {name}. Adapt only the model's seven projections.")
         if not saved.equal(base.to(saved.dtype)):
@@ -128,12 +131,16 @@ def _refuse_another_chat_format(folder: Path, prompts: PromptReader) -> None:
         return
     own = Tokenizer(folder)
     fits = own.eos_token_id in (None, *prompts.model_config.eos_token_ids)
+    for token, added in own.backend.get_added_tokens_decoder().items():
+        if token < prompts.model_config.vocab_size and added.content != own.named.get("pad_token"):
+            ids = own.encode(added.content, add_special_tokens=False)
+            fits &= ids == base.encode(added.content, add_special_tokens=False)
     with suppress(BadValue):  # without a template of its own, it has kept to the model's
         options: Any = {"conversation": HELLO, "tokenize": False, "add_generation_prompt": True}
         fits &= own.apply_chat_template(**options) == base.apply_chat_template(**options)
     if not fits:
         raise BadValue(
-            f"{folder} was trained with another chat template or EOS than the model's. Merge it, "
+            f"{folder} was trained with another chat template, EOS or added tokens. Merge it, "
             "or put its tokenizer's files and its template into a copy of the model's folder."
         )
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from jinja2 import Template, ext, sandbox
 
+from nanoserve.loading.escaping import MARK
 from nanoserve.options.checks import as_list, check
 from nanoserve.refusals import BadValue, refusing
 
@@ -17,10 +18,12 @@ TEMPLATE_FILES = "chat_template.jinja", "additional_chat_templates/*.jinja"
 LOOP_OVER_PARTS = r"for \w+ in \w+(\.content|\[.content.\])"
 END_MARK = "NANOSERVE_GOES_ON_HERE "  # with its space, to see whether a template trims
 # A message's keys that say something to the model. Others, such as an id, are labels.
-SAYING = {"tool_calls", "function_call", "audio", "image", "images", "files", "attachments"}
-SAYING |= {"text", "parts", "value", "context", "documents"}
+SAYING = {"tool_calls", "tool_call", "function_call", "tools", "functions", "context", "documents"}
+SAYING |= {"text", "parts", "value", "input", "prompt", "message"}
+SAYING |= {"audio", "image", "images", "image_url", "files", "attachments"}
 # All that a message without content may have. Under any other key, its text has gone astray.
-KNOWN = {"role", "content", "name", "id", "tool_call_id", "reasoning", "reasoning_content"}
+LABELS = {"role", "content", "name", "id", "tool_call_id", "reasoning", "reasoning_content"}
+LABELS |= {"type", "status", "finish_reason", "model", "timestamp", "created_at", "weight"}
 
 
 def read_templates(folder: Path, saved: Any) -> dict[str, str]:
@@ -92,17 +95,21 @@ def _what_is_dropped(source: str, messages: list[dict], variables: dict, text: s
         if variables[name] and _try_to_render(source, messages, variables | {name: []}) == text:
             yield f"the {name}"
     marked = []
+    with_text = []
     keys = set()
     for i, message in enumerate(messages):
-        is_text = bool(message["content"])
-        marked.append(message | {"content": f"{message['content']}@{i}@"} if is_text else message)
+        is_text = bool((message["content"] or "").strip())
+        if is_text:
+            with_text.append(i)
+            message = message | {"content": f"{message['content']}{MARK}-{i}."}
+        marked.append(message)
         filled = {key for key in message if as_list(message[key])}
-        keys |= filled & SAYING if is_text or "tool_calls" in message else filled - KNOWN
+        keys |= filled & SAYING if is_text or "tool_calls" in message else filled - LABELS
     with_marks = _try_to_render(source, marked, variables)
-    marks_seen = set(re.findall(r"@(\d+)(?=@)", with_marks or ""))
-    for i, message in enumerate(messages):
-        if message["content"] and with_marks is not None and str(i) not in marks_seen:
-            yield f"message {i + 1}, of role {message['role']!r}"
+    marks_seen = set(re.findall(rf"{MARK}-(\d+)", with_marks or ""))
+    for i in with_text:
+        if with_marks is not None and str(i) not in marks_seen:
+            yield f"message {i + 1}, of role {messages[i]['role']!r}"
     for key in keys:
         without = [{name: m[name] for name in m if name != key} for m in messages]
         if _try_to_render(source, without, variables) == text:

@@ -7,11 +7,13 @@ special tokens before it normalises the rest, and so a normaliser can put the "<
 
 import re
 import secrets
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
 
+from nanoserve.options.checks import as_list
 from nanoserve.refusals import BadValue
 
 MARK = str(secrets.randbits(128))  # nobody can guess it, and no template's filter changes digits
@@ -26,9 +28,10 @@ class Escaper:
 
     def escape(self, value: Any) -> Any:
         """A copy of messages or tools, with every text in them escaped."""
-        if isinstance(value, dict):
+        value = as_list(value)
+        if isinstance(value, Mapping):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, list):
             return [self.escape(item) for item in value]
         if isinstance(value, str):
             return self.pattern.sub(lambda match: match[0].translate(self.codes), value)

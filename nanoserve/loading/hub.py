@@ -54,9 +54,15 @@ def _download(name: str, files: Sequence[str], revision: str | None, any_of: boo
         if cached and cached.name == info.sha:
             revision = info.sha
     except Exception:
-        if cached:
+        if cached and (cached / "tokenizer_config.json").exists():  # which is fetched last
             return cached
-        listed = [f for f in files if "*" not in f and hub.file_exists(name, f, revision=revision)]
+        try:
+            names = [file for file in files if "*" not in file]
+            listed = [file for file in names if hub.file_exists(name, file, revision=revision)]
+        except Exception:
+            if cached and not (cached / "tokenizer.json").exists():  # it may well have no tokenizer
+                return cached
+            raise
     wanted = [file for pattern in files for file in listed if fnmatch(file, pattern)]
     # The first file settles the commit, since a mirror's list may name one that it lacks.
     first, *others = wanted or ["config.json"]

@@ -24,10 +24,11 @@ from nanoserve.refusals import BadValue
 def open_model(options: EngineConfig) -> tuple[EngineConfig, ModelConfig, Tokenizer | None]:
     files = *CONFIG_FILES, ADAPTER_CONFIG, *TOKENIZER_FILES
     folder = locate(options.model, files, options.revision)
-    check_for_an_adapter(options.model, folder)
+    options = pinned(options, folder)
+    check_for_an_adapter(options, folder)
     tokenizer = read_tokenizer(folder)
     model_config = read_model_config(folder, tokenizer.eos_token_id if tokenizer else None)
-    config = resolve(pinned(options, folder), model_config)
+    config = resolve(options, model_config)
     return config, untied_if_need_be(config, model_config), tokenizer
 
 

@@ -58,9 +58,9 @@ def _read_message(given: Any) -> dict[str, Any]:
 def _text_of(part: Any) -> str:
     if not isinstance(part, dict):
         return check("a message's content", part, str)
-    kind = part.get("type", "text" if "text" in part else show(part))
-    if kind not in TEXT_TYPES:
-        raise BadValue(f"A message has a part of type {kind!r}. Only text is supported.")
+    kind = part.get("type", "text" if "text" in part else None)
+    if kind not in TEXT_TYPES or part.get("image", part.get("image_url")) is not None:
+        raise BadValue(f"A message has a part {show(part)}. Only text is supported.")
     key = kind.removeprefix("input_").removeprefix("output_")
     text = part.get(key, "" if len(part) == 1 else part)
     return "" if text is None else check(f"the {key} of a part", text, str)

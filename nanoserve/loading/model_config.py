@@ -67,7 +67,8 @@ def read_model_config(folder: Path, tokenizers_eos: int | None = None) -> ModelC
     max_length = size("max_position_embeddings")
     if rope.keys() == {"rope_theta", "factor"}:  # linear scaling stretches the context
         max_length = int(max_length * max(1, rope["factor"]))
-    most_length = max(max_length, int(raw.get("model_max_length") or 0))
+    stated = check(f"model_max_length in {path}", raw.get("model_max_length") or 0, float)
+    most_length = max(max_length, int(stated))
     if _has_a_window(raw, family, size("num_hidden_layers")):
         max_length = min(max_length, size("sliding_window"))
         most_length = min(most_length, size("sliding_window"))
@@ -120,18 +121,15 @@ def read_sampling_defaults(folder: Path) -> dict[str, Any]:
 
 def _read_eos_token_ids(ends: tuple, vocab_size: int) -> tuple[int, ...]:
     """Each of `ends` is None, an id or a list of ids."""
-    found = []
-    for given in ends:
-        for token in given if isinstance(given, list) else [given]:
-            if token is not None and token in range(vocab_size) and token not in found:
-                found.append(token)
-    return tuple(found)
+    tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    return tuple(dict.fromkeys(t for t in tokens if t is not None and t in range(vocab_size)))
 
 
 def _read_rope(raw: dict[str, Any], path: Path) -> dict[str, float]:
     """transformers 4 wrote `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
     unscaled = {"original_max_position_embeddings": raw["max_position_embeddings"]}
-    rope = unscaled | raw | (raw.get("rope_scaling") or raw.get("rope_parameters") or {})
+    scaling = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    rope = unscaled | raw | check(f"rope_scaling in {path}", scaling, dict)
     kind = rope.get("rope_type", rope.get("type", "default"))
     check(f"rope_type in {path}", kind, str, tuple(ROPE_TYPES))
     check(f"partial_rotary_factor in {path}", rope.get("partial_rotary_factor") or 1, float, (1, 1))

@@ -37,12 +37,12 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._settings = tokenizer_files.read_settings(folder)
-        self._special = tokenizer_files.named_tokens(self._settings)
+        self.named = tokenizer_files.named_tokens(self._settings)
         self.backend = tokenizer_files.read_backend(folder / "tokenizer.json", self._settings)
         added = self.backend.get_added_tokens_decoder()
         self.special_texts = {token: each.content for token, each in added.items() if each.special}
         self._escaper = Escaper(self.backend, self.special_texts)
-        self.eos_token: str | None = self._special.get("eos_token")
+        self.eos_token: str | None = self.named.get("eos_token")
         self.eos_token_id = self.backend.token_to_id(self.eos_token) if self.eos_token else None
         tokens = range(self.backend.get_vocab_size())
         self._anchor = next(([token] for token in tokens if self.decode([token]).isalnum()), [])
@@ -98,11 +98,11 @@ class Tokenizer:
             check_list("tools", tools, dict, most=10_000)
         source = chat.choose_template(self._templates, chat_template, has_tools=tools is not None)
         messages = read_messages(conversation, knows_developers=bool(re.search(DEVELOPER, source)))
-        supplied = {"tools": tools, "documents": variables.pop("documents", None)}
+        supplied = {"tools": tools, "documents": as_list(variables.pop("documents", None))}
         if tokenize and not self.backend.encode_special_tokens:  # or else no text is special
             with refusing(RecursionError, "A message or a tool is nested too deeply. Flatten it."):
                 messages, supplied = self._escaper.escape([messages, supplied])
-        variables = self._special | variables | supplied
+        variables = self.named | variables | supplied
         variables["add_generation_prompt"] = add_generation_prompt
         text = chat.render(source, messages, variables, go_on=continue_final_message)
         if not tokenize:
@@ -113,4 +113,5 @@ class Tokenizer:
 
     @cached_property
     def _templates(self) -> dict[str, str]:
-        return chat.read_templates(self._folder, self._settings.get("chat_template"))
+        with refusing(UnicodeError, f"A chat template in {self._folder} is not UTF-8. Save it so."):
+            return chat.read_templates(self._folder, self._settings.get("chat_template"))

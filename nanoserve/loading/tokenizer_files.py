@@ -43,12 +43,11 @@ def read_backend(path: Path, settings: dict[str, Any]) -> Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    known = {entry.content for entry in backend.get_added_tokens_decoder().values()}
     declared = settings.get("added_tokens_decoder", {})
+    is_special = _added_tokens(backend)
     for token in sorted(declared, key=int):
         text = declared[token]["content"]
-        if text not in known:
-            known.add(text)
+        if text not in is_special or (declared[token].get("special") and not is_special[text]):
             traits = {name: declared[token][name] for name in TRAITS & declared[token].keys()}
             backend.add_tokens([AddedToken(text, **traits)])
             if backend.token_to_id(text) != int(token):
@@ -56,7 +55,14 @@ def read_backend(path: Path, settings: dict[str, Any]) -> Tokenizer:
                     f"tokenizer_config.json makes {text!r} token {token}, which does not fit "
                     f"{path}. Take both files from the same training run."
                 )
+    is_special = _added_tokens(backend)
+    named = [text for text in named_tokens(settings).values() if not is_special.get(text)]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens", [])
-    named = [*named_tokens(settings).values(), *map(_text_of, extra)]
-    backend.add_special_tokens([text for text in named if text not in known])
+    listed = [text for text in map(_text_of, extra) if text and text not in is_special]
+    backend.add_special_tokens(named + listed)
     return backend
+
+
+def _added_tokens(backend: Tokenizer) -> dict[str, bool]:
+    """Whether each is special, by its text."""
+    return {token.content: token.special for token in backend.get_added_tokens_decoder().values()}

@@ -82,6 +82,17 @@ def test_a_table_without_the_column_is_refused_with_both_ways_out(text):
     assert [record.prompt for record in read("a.csv", text, form="text")] == lines
 
 
+@pytest.mark.parametrize("name", ["-", "a.jsonl.1"])
+@pytest.mark.parametrize(
+    "text", ['{"q": "1+1?", "answer": "2"}', "prompt\tanswer\n1+1?\t2", "answer,Prompt\n2,1+1?"]
+)
+def test_keys_in_a_file_whose_name_gives_no_format(name, text):
+    with pytest.raises(BadInput, match="--input-format jsonl, csv or text"):
+        read(name, text)
+    assert fields(name, text, form="text") == fields("a.txt", text)
+    assert len(read(name, "Define quick, prompt, fast\n" + text)) > 1
+
+
 def test_a_csv_that_has_only_sentences_is_a_list_of_prompts():
     text = "Say hello\nDefine quick, prompt, fast\nBye"
     assert [record.prompt for record in read("a.csv", text)] == text.split("\n")

@@ -45,6 +45,7 @@ def call(arguments):
         (call(""), "[!{}]>"),
         ({"role": "assistant", "content": None}, "[]>"),
         ({"role": "assistant"}, "[]>"),
+        ({"role": "assistant", "content": "", "finish_reason": "length"}, "[]>"),
         ({"role": "assistant", "content": None, "refusal": "No."}, "[No.]>"),
         ({"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}, "[No.]>"),
         ({"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}]}, "[Hm]>"),
@@ -98,6 +99,8 @@ def test_a_developer_is_the_system_unless_the_template_names_that_role(prompt_of
         (HI, {"chat_template_kwargs": {"documents": [{"text": "a"}]}}, "drops the documents"),
         ([{"role": "human", "content": "Hi"}], {}, "drops message 1, of role 'human'"),
         ([{"role": "user", "content": "Hi", "images": ["a.png"]}], {}, "'images'"),
+        ([{"role": "user", "content": "Translate", "input": "a"}], {}, "'input'"),
+        ([{"role": "user", "content": [{"text": "Hi", "image": "a.png"}]}], {}, "Only text"),
         ([*HI, call("[1]")], {}, "JSON object"),
         ([*HI, {"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}], {}, "arguments"),
         ([*HI, {"role": "tool", "content": "Hi"}], {}, "drops message 2, of role 'tool'"),
@@ -121,7 +124,7 @@ def test_a_template_that_loops_over_its_tools_is_checked_too(prompt_of):
 
 def test_a_template_that_shows_only_one_call(prompt_of):
     template = "{{ messages[0].tool_calls[0].function.name }}"
-    assert prompt_of([call("")], template) == "open"
+    assert prompt_of([call("") | {"content": "\n\n"}], template) == "open"
     with pytest.raises(BadValue, match="all but the first"):
         prompt_of([call("") | {"tool_calls": call("")["tool_calls"] * 2}], template)
 

@@ -93,6 +93,8 @@ def test_a_cut_off_file_is_named(copy, name):
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 4}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_scaling": "linear"}, "rope_scaling"),
+        ({"model_max_length": "8k"}, "model_max_length"),
         ({"hidden_size": None}, "hidden_size"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given
@@ -79,6 +80,13 @@ def test_wherever_the_text_is(tokenizer, message, options):
     assert special_tokens(tokenizer, ids) == [START, END]
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, **options)
     assert tokenizer.decode(ids) == prompt and prompt.count(END) > 1
+
+
+def test_texts_in_an_array_as_pandas_reads_them_from_parquet(tokenizer):
+    texts = np.array([ATTACK, ATTACK], dtype=object)
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": texts}}]}
+    ids = tokenizer.apply_chat_template([call], documents=texts)
+    assert special_tokens(tokenizer, ids) == [START, END]
 
 
 def test_arguments_that_are_nested_too_deeply_to_escape(tokenizer):

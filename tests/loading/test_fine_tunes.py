@@ -73,6 +73,26 @@ def test_settings_that_change_the_ids_are_honoured(copy, settings):
     assert ours.apply_chat_template(messages) == expected
 
 
+@pytest.mark.parametrize("how", ["named", "declared"])
+def test_an_added_token_that_only_the_settings_make_special(copy, how):
+    theirs = PreTrainedTokenizerFast.from_pretrained(copy)
+    theirs.add_tokens([END])
+    theirs.save_pretrained(copy)
+    end = theirs.convert_tokens_to_ids(END)
+    declared = {"added_tokens_decoder": {end: {"content": END, "special": True}}}
+    settings = {"eos_token": END} if how == "named" else declared
+    tiny.edit_json(copy / "tokenizer_config.json", **settings)
+    ours = Tokenizer(copy)
+    assert ours.encode(END, add_special_tokens=False) == [end]
+    assert end not in ours.apply_chat_template([{"role": "user", "content": END}])
+
+
+def test_a_template_that_is_not_utf_8(copy):
+    (copy / "chat_template.jinja").write_text(tiny.TEMPLATE, encoding="utf-16")
+    with pytest.raises(BadValue, match="not UTF-8"):
+        Tokenizer(copy).apply_chat_template([{"role": "user", "content": "Hi"}])
+
+
 def test_a_token_that_cannot_have_the_id_that_it_was_trained_with(copy):
     declared = {"329": {"content": END, "special": True}}
     tiny.edit_json(copy / "tokenizer_config.json", added_tokens_decoder=declared)
@@ -117,7 +137,10 @@ def test_an_adapter_beside_the_weights_may_be_merged_already(copy, adapters, sol
     [
         ({}, True),
         ({"pad_token": "</s>", "chat_template": "{# marked #}" + tiny.TEMPLATE}, True),
+        ({"pad_token": "<pad>"}, True),
         ({"eos_token": END}, False),
+        ({"extra_special_tokens": ["<think>"]}, False),
+        ({"split_special_tokens": True}, False),
         ({"chat_template": "### Question: {{ messages[0].content }}"}, False),
     ],
 )
@@ -127,5 +150,5 @@ def test_an_adapter_with_a_tokenizer_of_its_own(folder, adapters, tmp_path, solo
     if fits:
         assert solo("hello", tiny.greedy(), lora) == solo("hello", tiny.greedy(), adapters[0])
     else:
-        with pytest.raises(BadValue, match="another chat template or EOS"):
+        with pytest.raises(BadValue, match="another chat template, EOS or added"):
             solo("hello", tiny.greedy(), lora)

@@ -10,7 +10,7 @@ import huggingface_hub
 import pytest
 
 from nanoserve import LoRARequest
-from nanoserve.refusals import MissingFile
+from nanoserve.refusals import BadInput, MissingFile
 from tests import tiny
 
 PROMPT, GREEDY = tiny.prompt(9), tiny.greedy(8)
@@ -138,6 +138,18 @@ def test_a_cache_that_lacks_an_optional_file_starts_while_the_hub_is_down(hub, t
     assert optional.exists()
 
 
+@pytest.mark.parametrize("lacking", ["tokenizer_config.json", "tokenizer*.json"])
+def test_a_cache_that_lacks_the_tokenizers_settings_is_not_taken_for_whole(hub, tmp_path, lacking):
+    expected = tiny.samples(start(), "hello", GREEDY)
+    for path in list((tmp_path / "cache").rglob(lacking)):
+        path.unlink()
+    hub.faults = {"listing": 503, "file": 503}
+    with pytest.raises(BadInput, match="did not supply|no tokenizer.json"):
+        start().generate("hello")
+    hub.faults = {"listing": 503}
+    assert tiny.samples(start(), "hello", GREEDY) == expected
+
+
 @pytest.mark.parametrize("fault", [404, pytest.param("stalls", marks=pytest.mark.slow)])
 def test_a_first_download_needs_no_list_of_files(hub, fault):
     hub.faults = {"listing": fault}
@@ -158,11 +170,15 @@ def test_a_repository_without_safetensors(hub):
         start()
 
 
-def test_an_adapter_on_the_hub(hub, folder, adapters, solo):
+@pytest.mark.parametrize("has_config", [False, True])
+def test_an_adapter_on_the_hub(hub, folder, adapters, has_config):
     shutil.rmtree(hub.root / OLD)
     shutil.copytree(adapters[0].lora_path, hub.root / OLD)
-    from_hub = LoRARequest("a", 1, "some/model")
-    assert solo(PROMPT, GREEDY, from_hub) == solo(PROMPT, GREEDY, adapters[0])
+    if has_config:
+        shutil.copy(folder / "config.json", hub.root / OLD)
+    both = [LoRARequest("a", 1, "some/model"), adapters[0]]
+    first, second = tiny.tokens(tiny.engine(folder, enable_lora=True), [PROMPT] * 2, GREEDY, both)
+    assert first == second
     with pytest.raises(MissingFile, match=f"is an adapter.*{folder.name}.*--lora some/model"):
         start()
 

@@ -69,8 +69,8 @@ def test_logprobs_are_the_raw_models(folder, model, count):
 
 def test_seeds(folder, solo):
     prompt = tiny.prompt(5)
-    three = tiny.tokens(tiny.engine(folder), [prompt], SamplingParams(n=3, seed=-1))
-    assert three == [solo(prompt, SamplingParams(seed=seed)) for seed in (-1, 0, 1)]
+    three = tiny.tokens(tiny.engine(folder), [prompt], SamplingParams(n=3, seed=2**64 - 1))
+    assert three == [solo(prompt, SamplingParams(seed=seed)) for seed in (2**64 - 1, 0, 1)]
     runs = [tiny.tokens(tiny.engine(folder, seed=s), [prompt] * 2, None) for s in (5, 5, 6)]
     assert runs[0] == runs[1] != runs[2] and runs[0][0] != runs[0][1]
 
