@@ -26,6 +26,10 @@ from nanoserve.kernels.sizes import cdiv
 
 # A tile's sums are ROWS tokens times PARTS vectors, which nearly fills the registers.
 ROWS, PARTS = (8, 3) if simd.HAS_AVX512 else (6, 2)
+# Smaller tiles take the tokens that are left over. With fewer sums than the smallest has, a core
+# would only wait for each sum's last result.
+SOME_ROWS = 5
+FEW_ROWS = 2 if simd.HAS_AVX512 else 4
 NUM_SUMS = ROWS * PARTS
 WIDTH = PARTS * LANES
 TOKENS_AT_ONCE = 8 * ROWS  # their inputs stay in the CPU's cache while the panels go by
@@ -103,15 +107,18 @@ def as_rows(x: Tensor, weight: Packed) -> Tensor:
 @helper
 def _tile(
     job: tuple[Array, ...], token: int, panel: int, rows: int, streams: int, ahead: int
-) -> None:
-    """The outputs of `rows` tokens and `streams` panels, from these on. Counts are constants."""
+) -> int:
+    """Compute `rows` tokens and `streams` panels, from these on, and return `rows`.
+
+    The counts must be constants.
+    """
     x, panels, out = job
     last_token = len(x) - 1  # a tile that reaches past this token repeats it
     last_panel = len(panels) - 1  # likewise
     # The tiles of a task each fetch a slice of the next panel, so memory works while they compute.
-    num_tiles = (min(len(x), TOKENS_AT_ONCE) + ROWS - 1) // ROWS
-    pace = WIDTH // num_tiles  # weights for each turn of the loop
-    slice_start = token % TOKENS_AT_ONCE // ROWS * pace * x.shape[1]
+    num_sharing = min(len(x), TOKENS_AT_ONCE)
+    pace = (rows * WIDTH + num_sharing - 1) // num_sharing  # weights for each turn of the loop
+    slice_start = token % TOKENS_AT_ONCE * WIDTH * x.shape[1] // num_sharing
     sums = simd.zero_vectors(NUM_SUMS)
     for k in range(x.shape[1]):
         if rows > 1:
@@ -132,6 +139,7 @@ def _tile(
             place = min(token + row, last_token), min(panel + stream, last_panel) * WIDTH
             for part in range(PARTS):
                 simd.store(out, place, part * LANES, sums[(stream * rows + row) * PARTS + part])
+    return rows
 
 
 def _product(
@@ -148,14 +156,17 @@ def _product(
             _tile(job, token=0, panel=task * STREAMS, rows=1, streams=STREAMS, ahead=ahead)
         else:
             group, panel = divmod(task, len(panels))
-            end_token = min((group + 1) * TOKENS_AT_ONCE, len(x))
-            for token in range(group * TOKENS_AT_ONCE, end_token, ROWS):
-                if end_token - token > 5:
-                    _tile(job, token, panel, rows=ROWS, streams=1, ahead=TILE_AHEAD)
-                elif end_token - token > 2:
-                    _tile(job, token, panel, rows=5, streams=1, ahead=TILE_AHEAD)
+            token = group * TOKENS_AT_ONCE
+            end_token = min(token + TOKENS_AT_ONCE, len(x))
+            while token < end_token:
+                num_tiles = (end_token - token + ROWS - 1) // ROWS
+                even_rows = (end_token - token) / num_tiles  # 8 tokens as 4 + 4, and not as 6 + 2
+                if even_rows > SOME_ROWS:
+                    token += _tile(job, token, panel, rows=ROWS, streams=1, ahead=TILE_AHEAD)
+                elif even_rows > FEW_ROWS:
+                    token += _tile(job, token, panel, rows=SOME_ROWS, streams=1, ahead=TILE_AHEAD)
                 else:
-                    _tile(job, token, panel, rows=2, streams=1, ahead=TILE_AHEAD)
+                    token += _tile(job, token, panel, rows=FEW_ROWS, streams=1, ahead=TILE_AHEAD)
 
 
 PRODUCTS = {  # Numba has no fp16, so it is told that those weights are 2-byte integers
