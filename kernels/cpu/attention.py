@@ -18,7 +18,7 @@ from nanoserve.kernels import reference
 from nanoserve.kernels.cpu import simd
 from nanoserve.kernels.cpu.compiler import helper
 from nanoserve.kernels.cpu.exp import exp
-from nanoserve.kernels.cpu.simd import L2, LANES
+from nanoserve.kernels.cpu.simd import L1, L2, LANES
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
@@ -26,9 +26,9 @@ from nanoserve.kernels.sizes import cdiv
 ROWS = 4  # a tile's sums are ROWS times PARTS vectors
 PARTS = 4 if simd.HAS_AVX512 else 2
 NUM_SUMS = ROWS * PARTS
-# How many floats ahead a tile prefetches. With blocks of 16 and a head_dim of 64, that is from a
-# head's keys to its values, and from those to the next head's keys. A distance that was computed
-# at run time would take registers that the loops need.
+# How many floats ahead `_score` prefetches. With blocks of 16 and a head_dim of 64, that is from a
+# head's keys to its values. A distance that was computed at run time would take registers that the
+# loops need.
 AHEAD = 1024
 
 
@@ -154,13 +154,13 @@ def _mix(tile: Tile, weights: Array, values: Array, out: Array) -> None:
     for d in range(0, head_dim, PARTS * LANES):
         sums = simd.zero_vectors(NUM_SUMS)
         for j in range(len(tile.blocks)):
+            next_block = tile.blocks[min(j + 1, len(tile.blocks) - 1)]
             num_filled = min(block_size, tile.length - j * block_size)
             # It is never 0. Once LLVM is told so, it makes a faster loop.
             for offset in range(max(num_filled, 1)):
                 index = tile.blocks[j], offset, tile.kv_head, d
                 for part in range(PARTS):
-                    if tile.is_first:
-                        simd.prefetch(values, index, AHEAD + part * LANES, L2)
+                    simd.prefetch(values, (next_block, *index[1:]), part * LANES, L1)
                     v = simd.load(values, index, part * LANES)
                     for row in range(ROWS):
                         i = row * PARTS + part
