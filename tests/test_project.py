@@ -11,7 +11,7 @@ import nanoserve
 from tests import tiny
 
 LAYERS = ["cli", "llm", "engine", "scheduler", "worker", "runner", "loading", "options", "kernels"]
-LAYERS += ["interrupts", "refusals"]  # plumbing, which any layer may use
+LAYERS += ["control_groups", "interrupts", "refusals"]  # plumbing, which any layer may use
 FILES = [p for p in tiny.ROOT.glob("nanoserve/**/*.py") if "kernels" not in p.parts]
 FILES += tiny.ROOT.glob("kernels/**/*.py")
 OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"

@@ -4,12 +4,10 @@ import math
 import os
 import re
 import sys
-from pathlib import Path, PurePosixPath
 
 import torch
 
-ROOT = Path("/")
-LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: v2's, and v1's
+from nanoserve import control_groups
 
 
 def free_bytes(weight_bytes: int) -> float:
@@ -26,15 +24,9 @@ def free_bytes(weight_bytes: int) -> float:
 
 def container_limits() -> list[int]:
     """Linux kills a process whose control group, or any group above that, goes over its limit."""
-    own_groups = dict(re.findall(r"(?m)^\d+:(.*?):(.*)$", read("proc/self/cgroup")))
-    limits = []
-    for controller, file in LIMIT_FILES.items():
-        own_group = PurePosixPath(own_groups.get(controller, "/"))
-        for group in own_group, *own_group.parents:  # a container may see its own as the top one
-            limit = read(f"sys/fs/cgroup/{controller}/{group}/{file}").strip()
-            if limit.isdigit():  # and not "max"
-                limits.append(int(limit))
-    return limits
+    limits = control_groups.limits(control_groups.V2, "memory.max")
+    limits += control_groups.limits("memory", "memory.limit_in_bytes")
+    return [num_bytes for (num_bytes,) in limits]
 
 
 def ranks_on_this_machine() -> int:
@@ -45,13 +37,5 @@ def ranks_on_this_machine() -> int:
 
 def size_in(file: str, field: str, default: int) -> int:
     """The bytes in a line such as "VmRSS:  2048 kB"."""
-    match = re.search(rf"{field}:\s*(\d+) kB", read(file))
+    match = re.search(rf"{field}:\s*(\d+) kB", control_groups.read(file))
     return 1024 * int(match[1]) if match else default
-
-
-def read(file: str) -> str:
-    """Each system has only some of these files, so one that cannot be read is empty."""
-    try:
-        return (ROOT / file).read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""

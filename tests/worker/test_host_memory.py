@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nanoserve import control_groups
 from nanoserve.worker import host_memory, memory, sleep
 from tests import tiny
 from tests.engine.ctrl_c import interrupt_at
@@ -36,7 +37,7 @@ def machine(tmp_path, monkeypatch):
             host_memory, "os", SimpleNamespace(sysconf=sizes.get, environ=os.environ)
         )
         monkeypatch.setattr(host_memory, "sys", SimpleNamespace(platform="linux"))
-        monkeypatch.setattr(host_memory, "ROOT", tmp_path)
+        monkeypatch.setattr(control_groups, "ROOT", tmp_path)
 
     return lay_out
 
