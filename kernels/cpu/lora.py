@@ -1,6 +1,4 @@
-"""LoRA's two small products. In a small step, each token reads its own adapter alone."""
-
-from contextlib import suppress
+"""LoRA's two small products. Each token reads its own adapter alone."""
 
 import numpy as np
 from torch import Tensor
@@ -9,17 +7,13 @@ from nanoserve.kernels import reference
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types
 from nanoserve.kernels.cpu.threads import threaded
 
-MOST_TOKENS = 8  # for more, the reference's two large products are faster
-
 
 def add_lora(y: Tensor, x: Tensor, a: Tensor, b: Tensor, lora_slots: Tensor) -> None:
-    num_tokens = lora_slots.numel()
-    if num_tokens <= MOST_TOKENS:
-        with suppress(Unfit):
-            return _add_lora(num_tokens, y, x, a, b, lora_slots)
-    num_used = int(lora_slots.max()) + 1
-    check_types(y, x, a, b)
-    reference.add_lora(y, x, a[:num_used], b[:num_used], lora_slots)
+    try:
+        _add_lora(lora_slots.numel(), y, x, a, b, lora_slots)
+    except Unfit:
+        check_types(y, x, a, b)
+        reference.add_lora(y, x, a, b, lora_slots)
 
 
 @threaded("f4[:, ::1], f4[:, ::1], f4[:, :, ::1], f4[:, :, ::1], i4[::1]")
