@@ -9,6 +9,7 @@ in any layout. Only a packed weight and attention's plan are a back end's own.
 """
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 import torch
@@ -100,6 +101,24 @@ class Backend(Protocol[OwnMatrix, OwnPlan]):
         noise_keys: Tensor,  # see noise.py
     ) -> Tensor:
         """One token for each logits row."""
+
+
+class Threads:
+    """The threads that an engine keeps for its kernels. Only `numba` needs any: see cpu/pool.py."""
+
+    def in_use(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def close(self) -> None:
+        """End them."""
+
+
+def load_threads(name: str) -> Threads:
+    if name == "numba":
+        from nanoserve.kernels.cpu.pool import Pool
+
+        return Pool()
+    return Threads()
 
 
 def load_backend(name: str, device: torch.device) -> Backend:

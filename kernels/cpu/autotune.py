@@ -4,6 +4,7 @@ Processors disagree on how to read memory. Intel's Ice Lake wants several stream
 and AMD's Zen 4 is slowed by both. So the first start times each candidate.
 """
 
+from contextlib import closing
 from functools import partial
 from itertools import cycle
 from timeit import default_timer, timeit
@@ -18,9 +19,16 @@ from torch import Tensor
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu.compiler import kernel
 from nanoserve.kernels.cpu.matmul import STREAMS, Packed, Walk, as_rows, multiply, pack
+from nanoserve.kernels.cpu.pool import Pool
 from nanoserve.kernels.cpu.tensors import CPU, FP32, Unfit
 
-CANDIDATES = Walk(1, 0), Walk(1, 2048), Walk(STREAMS, 0), Walk(STREAMS, 384)
+CANDIDATES = (
+    Walk(streams=1, ahead=0),
+    Walk(streams=1, ahead=2048),
+    Walk(streams=STREAMS, ahead=0),
+    Walk(streams=STREAMS, ahead=384),
+    Walk(streams=STREAMS, ahead=192, is_passing=True),
+)
 WEIGHT_BYTES = 256 * 2**20  # too many for a CPU's cache, as a model's are
 
 
@@ -40,10 +48,11 @@ def time_candidates(seconds: float) -> list[float]:
     copies = matrix.panels.repeat(WEIGHT_BYTES // matrix.nbytes, 1, 1, 1)
     x = torch.ones(1, 1024, dtype=FP32, device=CPU)
     times: dict[Walk, list[float]] = {walk: [] for walk in CANDIDATES}
-    while not all(times.values()) or default_timer() < deadline:
-        for panels, walk in zip(copies, cycle(CANDIDATES)):
-            read = partial(multiply, x, Packed(panels, matrix.out_features), walk)
-            times[walk].append(timeit(read, number=1))
+    with closing(Pool()) as pool, pool.in_use():
+        while not all(times.values()) or default_timer() < deadline:
+            for panels, walk in zip(copies, cycle(CANDIDATES)):
+                read = partial(multiply, x, Packed(panels, matrix.out_features), walk)
+                times[walk].append(timeit(read, number=1))
     # Other programs only ever add time, so the quicker turns say more than the median does.
     return [float(np.quantile(times[walk], 0.25)) for walk in CANDIDATES]
 

@@ -39,14 +39,14 @@ if numba.config.DISABLE_JIT:
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
-def kernel(signature: str | tuple, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def kernel(signature: str | tuple) -> Callable[[Callable[..., Any]], Any]:
     """Compile a function now, or read it from Numba's cache."""
 
     def compile_now(function: Callable[..., Any]) -> Any:
         variant = f"{signature} {numba.config.BOUNDSCHECK}".encode()
         digest = hashlib.sha256(_SOURCE_TEXT + variant).hexdigest()[:8]
         function.__qualname__ = f"{function.__name__}_{digest}"  # Numba's name for its cache file
-        jit = numba.njit(parallel=parallel, nogil=True, **OPTIONS)
+        jit = numba.njit(nogil=True, **OPTIONS)
         with deferred_interrupt():  # in LLVM's callbacks it would be lost, and corrupt the result
             try:
                 compiled = jit(function)

@@ -19,7 +19,7 @@ from torch import Tensor
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu import simd
 from nanoserve.kernels.cpu.compiler import helper
-from nanoserve.kernels.cpu.simd import L1, L2, LANES
+from nanoserve.kernels.cpu.simd import L1, L2, LANES, PASSING
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
@@ -35,6 +35,7 @@ WIDTH = PARTS * LANES
 TOKENS_AT_ONCE = 8 * ROWS  # their inputs stay in the CPU's cache while the panels go by
 STREAMS = 6  # the most panels that a lone token reads at once
 TILE_AHEAD = 1024  # how many weights ahead of its loop a tile of several tokens prefetches
+CHECKED_AT_ONCE = 2**19  # weights. Each part costs some waits for PyTorch's threads, and memory.
 
 
 class Packed(NamedTuple):
@@ -48,7 +49,8 @@ class Packed(NamedTuple):
 
 def pack(weight: Tensor) -> Packed:
     out_features, in_features = weight.shape
-    if simd.CAN_WIDEN_FP16 and all(map(_fits_fp16, weight.split(128))):
+    parts = weight.split(cdiv(CHECKED_AT_ONCE, in_features))
+    if simd.CAN_WIDEN_FP16 and all(map(_fits_fp16, parts)):
         weight = weight.half()
     if out_features % WIDTH:
         weight = F.pad(weight, (0, 0, 0, -out_features % WIDTH))
@@ -81,6 +83,7 @@ class Walk(NamedTuple):
 
     streams: int  # the panels that it reads at once: 1 or STREAMS
     ahead: int  # how many weights ahead of its loop it prefetches; 0 leaves that to the hardware
+    is_passing: bool = False  # what it prefetches is not to push Python's data out of the caches
 
 
 def multiply(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
@@ -105,14 +108,14 @@ def as_rows(x: Tensor, weight: Packed) -> Tensor:
 
 
 @helper
-def _tile(
-    job: tuple[Array, ...], token: int, panel: int, rows: int, streams: int, ahead: int
-) -> int:
+def _tile(job: tuple, token: int, panel: int, rows: int, streams: int) -> int:
     """Compute `rows` tokens and `streams` panels, from these on, and return `rows`.
 
     The counts must be constants.
     """
-    x, panels, out = job
+    x, panels, out, ahead, is_passing = job
+    if rows > 1:  # a walk is only for a lone token
+        ahead, is_passing = TILE_AHEAD, False
     last_token = len(x) - 1  # a tile that reaches past this token repeats it
     last_panel = len(panels) - 1  # likewise
     # The tiles of a task each fetch a slice of the next panel, so memory works while they compute.
@@ -127,7 +130,10 @@ def _tile(
             index = min(panel + stream, last_panel), k, 0
             if ahead > 0:
                 for line in range(0, WIDTH, 2 * simd.CACHE_LINE):  # of fp16
-                    simd.prefetch(panels, index, ahead + line, L1)
+                    if is_passing:
+                        simd.prefetch(panels, index, ahead + line, PASSING)
+                    else:
+                        simd.prefetch(panels, index, ahead + line, L1)
             for row in range(rows):
                 value = x[min(token + row, last_token), k]
                 for part in range(PARTS):
@@ -143,33 +149,41 @@ def _tile(
 
 
 def _product(
-    start: int, end: int, x: Array, panels: Array, out: Array, streams: int, ahead: int
+    start: int,
+    end: int,
+    x: Array,
+    panels: Array,
+    out: Array,
+    streams: int,
+    ahead: int,
+    is_passing: int,
 ) -> None:
     """A task is `streams` panels for a lone token, or else one panel for TOKENS_AT_ONCE tokens."""
     if x.shape[1] != panels.shape[1]:
         raise Unfit
-    job = x, panels, out
+    job = x, panels, out, ahead, bool(is_passing)
     for task in range(start, end):
         if len(x) == 1 and streams == 1:
-            _tile(job, token=0, panel=task, rows=1, streams=1, ahead=ahead)
+            _tile(job, token=0, panel=task, rows=1, streams=1)
         elif len(x) == 1:
-            _tile(job, token=0, panel=task * STREAMS, rows=1, streams=STREAMS, ahead=ahead)
+            _tile(job, token=0, panel=task * STREAMS, rows=1, streams=STREAMS)
         else:
             group, panel = divmod(task, len(panels))
             token = group * TOKENS_AT_ONCE
             end_token = min(token + TOKENS_AT_ONCE, len(x))
             while token < end_token:
-                num_tiles = (end_token - token + ROWS - 1) // ROWS
-                even_rows = (end_token - token) / num_tiles  # 8 tokens as 4 + 4, and not as 6 + 2
+                num_left = end_token - token
+                num_tiles = (num_left + ROWS - 1) // ROWS
+                even_rows = (num_left + num_tiles - 1) // num_tiles  # 8 as 4 + 4, and not as 6 + 2
                 if even_rows > SOME_ROWS:
-                    token += _tile(job, token, panel, rows=ROWS, streams=1, ahead=TILE_AHEAD)
+                    token += _tile(job, token, panel, rows=ROWS, streams=1)
                 elif even_rows > FEW_ROWS:
-                    token += _tile(job, token, panel, rows=SOME_ROWS, streams=1, ahead=TILE_AHEAD)
+                    token += _tile(job, token, panel, rows=SOME_ROWS, streams=1)
                 else:
-                    token += _tile(job, token, panel, rows=FEW_ROWS, streams=1, ahead=TILE_AHEAD)
+                    token += _tile(job, token, panel, rows=FEW_ROWS, streams=1)
 
 
 PRODUCTS = {  # Numba has no fp16, so it is told that those weights are 2-byte integers
-    torch.float16: threaded("f4[:, ::1], u2[:, :, ::1], f4[:, ::1], i8, i8")(_product),
-    torch.float32: threaded("f4[:, ::1], f4[:, :, ::1], f4[:, ::1], i8, i8")(_product),
+    torch.float16: threaded("f4[:, ::1], u2[:, :, ::1], f4[:, ::1], i8, i8, i8")(_product),
+    torch.float32: threaded("f4[:, ::1], f4[:, :, ::1], f4[:, ::1], i8, i8, i8")(_product),
 }

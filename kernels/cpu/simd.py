@@ -22,6 +22,7 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 LANES = 16 if HAS_AVX512 else 8
 CACHE_LINE = 16  # floats
 L1, L2 = 3, 2  # LLVM's numbers for a core's nearest cache, and for the next
+PASSING = 0  # and for the nearest, with a hint that the data is read once and need not be kept
 
 INT = ir.IntType(32)
 TO_READ, AS_DATA = INT(0), INT(1)
@@ -105,7 +106,7 @@ def store(typing: Any, array: Any, index: Any, ahead: Any, vector: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def prefetch(typing: Any, array: Any, index: Any, ahead: Any, cache: Any) -> Any:
-    """Start fetching what lies `ahead` elements past array[index] into L1 or L2. It cannot fail."""
+    """Start fetching what lies `ahead` elements past array[index] into a cache. It cannot fail."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _locate(context, builder, signature, arguments, ir.IntType(8))

@@ -40,6 +40,7 @@ class Engine:
         # reference closes it, even though a frozen object is never collected.
         with ExitStack() as cleanup:
             cleanup.callback(sleep.sleep, self.worker, level=2)
+            cleanup.callback(self.worker.threads.close)
             if self.ranks:
                 cleanup.callback(self.ranks.close)
                 self.ranks.start(config, model_config)

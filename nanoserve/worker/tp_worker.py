@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from nanoserve.kernels.backend import load_threads
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import lora
@@ -24,6 +25,7 @@ class TpModelWorker:
         self.model_config = model_config
         self.device = torch.device(config.device)
         self.runner = ModelRunner(config, model_config, tp_rank)
+        self.threads = load_threads(config.backend)
         self.max_model_len = config.max_model_len or model_config.max_length
         self.max_num_seqs = min(config.max_num_seqs, config.token_budget)  # each takes a token
         self.input_batch = InputBatch(
@@ -43,7 +45,7 @@ class TpModelWorker:
         return on_host if self.device.type == "cpu" else to_device(on_host, self.device)
 
     def run(self, batch: ForwardBatch) -> Sampled:
-        with self.on_device():
+        with self.on_device(), self.threads.in_use():
             return self.runner.run(batch)
 
     def execute(self, batch: ModelWorkerBatch) -> None:

@@ -1,4 +1,4 @@
-"""What is particular to the numba back end: packing, compiling, its cache, threads and forks."""
+"""What is particular to the numba back end: packing, compiling, and its cache."""
 
 import os
 import re
@@ -25,15 +25,10 @@ from nanoserve.kernels.cpu.exp import exp
 from tests import tiny
 from tests.kernels.backends import named_backend
 from tests.kernels.test_attention import MIXED, paged_case
+from tests.kernels.test_pool import count_tasks
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="these run on a machine without a GPU")
 VALUE_TESTS = "attention", "layers", "layouts", "products", "sampling"
-START = """
-import os, sys, threading, torch
-from tests import tiny
-def run(llm):
-    return tiny.tokens(llm, [tiny.prompt(5 + 9 * i, i) for i in range(6)], tiny.greedy(30))
-"""
 
 
 def test_it_is_the_default_where_it_can_run(folder):
@@ -72,7 +67,7 @@ def test_no_walk_and_no_tile_changes_a_bit(stored, out_features):
     x = torch.randn(77, 130)
     together = numba_backend.linear(x, packed)
     for walk in autotune.CANDIDATES:
-        for count in range(1, 10):
+        for count in [*range(1, 27), 49, 55, 65]:
             assert matmul.multiply(x[:count], packed, walk).equal(together[:count])
 
 
@@ -81,14 +76,14 @@ def test_the_fastest_walk_is_chosen_once_and_kept(tmp_path):
     """The clock is faked so that one walk wins. A later start must not look at it again."""
     program = """
 import sys, timeit
-timeit.timeit = lambda work, number: print("timed") or float(work.args[2] != (6, int(sys.argv[1])))
+timeit.timeit = lambda work, number: print("timed") or float(work.args[2].ahead != int(sys.argv[1]))
 from nanoserve.kernels.cpu import autotune
 print(*autotune.CHOSEN)
 """
     env = tiny.environment(NUMBA_CACHE_DIR=str(tmp_path))
     *timings, chosen = tiny.python("-c", program, 384, env=env).stdout.splitlines()
-    assert timings and chosen == "6 384"
-    assert tiny.python("-c", program, 0, env=env).stdout == "6 384\n"
+    assert timings and chosen == "6 384 False"
+    assert tiny.python("-c", program, 0, env=env).stdout == "6 384 False\n"
 
 
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
@@ -234,88 +229,12 @@ def test_every_kernel_is_ready_before_a_step_needs_it(folder, adapters, tmp_path
     assert threads._compile.cache_info().currsize == num_compiled == 6 + simd.CAN_WIDEN_FP16
 
 
-@pytest.mark.parametrize("num_tasks", [0, 1, 2, 3, 63, 64, 65, 1000, 100_003])
-def test_each_task_is_done_exactly_once(num_tasks):
-    counts = torch.zeros(num_tasks + 1, dtype=torch.int64)
-    count_tasks(num_tasks, counts, 1)
-    assert counts.tolist() == [1] * num_tasks + [0]
-
-
-@threads.threaded("i8[::1], i8")
-def count_tasks(start, end, counts, amount):
-    for task in range(start, end):
-        counts[task] += amount
-
-
-@threads.threaded("i8[::1], i8")
-def fail_at(start, end, counts, task):
-    if start <= task < end:
-        raise ValueError("planted")
-    counts[start:end] = 1
-
-
-@pytest.mark.parametrize("task", [0, 999])
-def test_an_error_on_any_thread_reaches_the_caller(task):
-    counts = torch.zeros(1000, dtype=torch.int64)
-    with pytest.raises(ValueError, match="planted"):
-        fail_at(1000, counts, task)
-    fail_at(1000, counts, -1)
-    assert counts.all()
-
-
 @pytest.mark.parametrize(
     "wrong", [None, 3, np.zeros(4, np.int64), torch.zeros(4).long().to_sparse()]
 )
 def test_a_kernel_reads_nothing_but_a_dense_tensor(wrong):
     with pytest.raises(BufferError):
         count_tasks(4, wrong, 1)
-
-
-def test_it_follows_torchs_thread_count(folder):
-    llm, before = tiny.engine(folder), torch.get_num_threads()
-    results = []
-    try:
-        for count in 64, 1, 2:
-            torch.set_num_threads(count)
-            llm.reset_prefix_cache()
-            results.append(tiny.tokens(llm, [tiny.prompt(40)], tiny.greedy()))
-            assert torch.get_num_threads() == count
-            if count > 1:
-                assert numba.get_num_threads() == min(count, numba.config.NUMBA_NUM_THREADS)
-    finally:
-        torch.set_num_threads(before)
-    assert results[0] == results[1] == results[2]
-
-
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-@pytest.mark.slow
-def test_two_engines_in_two_threads(folder, layer):
-    program = """
-torch.set_num_threads(2)
-engines, results = [tiny.engine(sys.argv[1]) for _ in range(2)], []
-threads = [threading.Thread(target=lambda e=e: results.append(run(e))) for e in engines]
-[thread.start() for thread in threads], [thread.join() for thread in threads]
-import multiprocessing, numba
-multiprocessing.set_start_method("spawn")  # raises if anything has chosen one already
-print(results == [run(engines[0])] * 2, torch.get_num_threads(), numba.threading_layer())
-"""
-    env = tiny.environment(NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS="3")
-    equal, torch_threads, used = tiny.python("-c", START + program, folder, env=env).stdout.split()
-    assert (equal, torch_threads) == ("True", "2") and layer in (used, "default")
-
-
-@tiny.needs_linux
-@pytest.mark.slow
-def test_a_child_that_is_forked_from_an_idle_engine_can_use_it(folder):
-    program = """
-llm = tiny.engine(sys.argv[1], enable_prefix_caching=False)
-expected = run(llm)
-if os.fork() == 0:
-    torch.set_num_threads(1)  # PyTorch's own threads do not survive a fork either
-    os._exit(int(run(llm) != expected))
-print(os.wait()[1], run(llm) == expected)
-"""
-    assert tiny.python("-c", START + program, folder, timeout=100).stdout.split() == ["0", "True"]
 
 
 @pytest.mark.skipif(not numba.config.BOUNDSCHECK, reason="the next test runs this one")
