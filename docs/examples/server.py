@@ -17,7 +17,6 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
-import compute_threads  # before torch
 import torch
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -271,7 +270,6 @@ def main() -> None:
     except BadInput as error:  # any other exception is a bug, and keeps its traceback
         parser.error(str(error))
     sys.setswitchinterval(SWITCH_SECONDS)
-    compute_threads.dismiss()
     names = args.served_model_name or [args.model]
     with llm:
         steps = StepLoop(llm, max_samples=args.max_samples)

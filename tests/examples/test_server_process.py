@@ -166,35 +166,6 @@ def server(folder, gate):
         yield server
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP needs this")
-def test_the_threads_that_helped_to_load_are_dismissed():
-    script = f"""
-import os, sys, time, torch
-sys.path.insert(0, {str(EXAMPLES)!r})
-import compute_threads
-
-torch.set_num_threads(2)
-before = set(os.listdir("/proc/self/task"))
-torch.ones(2**20).sum()
-(helper,) = set(os.listdir("/proc/self/task")) - before
-compute_threads.dismiss()
-deadline = time.monotonic() + 30
-while helper in os.listdir("/proc/self/task") and time.monotonic() < deadline:
-    time.sleep(0.01)
-print(helper in os.listdir("/proc/self/task"))
-"""
-    assert tiny.python("-c", script).stdout == "False\n"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP needs this")
-@pytest.mark.parametrize("chosen, spins", [({}, 10_000), ({"OMP_WAIT_POLICY": "PASSIVE"}, 0)])
-def test_compute_threads_spin_briefly_unless_the_user_chose(chosen, spins):
-    env = {name: value for name, value in tiny.environment().items() if "OMP_" not in name}
-    env |= chosen | {"OMP_DISPLAY_ENV": "VERBOSE"}
-    report = tiny.python(str(EXAMPLES / "server.py"), "--help", env=env).stderr
-    assert f"GOMP_SPINCOUNT = '{spins}'" in report
-
-
 @pytest.mark.parametrize(
     "options, has_gpu, budget",
     [
