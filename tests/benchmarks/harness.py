@@ -2,7 +2,10 @@
 
 import random
 import re
+import subprocess
+import sys
 import time
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -46,6 +49,19 @@ def generate(llm, work, lora=None, **options):
 def figures(work, start, first_token):
     rate = sum(length for _, length in work) / (time.perf_counter() - start)
     return {"tokens/s": rate, "first token, ms": 1000 * (first_token - start)}
+
+
+@contextmanager
+def busy_programs(how_many):
+    """Each wants one whole core, as a busy tab of a browser does. None outlives this process."""
+    program = "import os, threading\n"
+    program += "threading.Thread(target=lambda: (os.read(0, 1), os._exit(0))).start()\n"
+    program += "while True: pass"
+    with ExitStack() as stack:  # which closes each one's pipe, and waits for it
+        for _ in range(how_many):
+            command = [sys.executable, "-c", program]
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        yield
 
 
 def mebibytes(field="VmRSS"):

@@ -23,7 +23,12 @@ RATIO = "time ÷ first row's"
 IN_TURNS = f"{RATIO}, in turns"
 # A workload's speed stands once, beside the peers'. Any other table on it gives only ratios.
 SPEEDS = "seconds", "tokens/s", "first token, ms", "peak MiB"
-WORKLOADS = {"single": "One request", "batch": "32 requests", "prefix": "16 that share a prefix"}
+WORKLOADS = {
+    "single": "One request",
+    "busy": "One, beside a busy program",
+    "batch": "32 requests",
+    "prefix": "16 that share a prefix",
+}
 
 
 def read_groups(paths):
@@ -75,8 +80,10 @@ def headline(groups):
 
 def plot(panels, path):
     """One bar chart for each (title, rows, column)."""
-    figure = Figure(figsize=(11, 2.4), layout="constrained")
-    for ax, (title, rows, column) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels):
+    num_lines = 2 if len(panels) == 4 else 1
+    figure = Figure(figsize=(11, 2.4 * num_lines), layout="constrained")
+    axes = figure.subplots(num_lines, len(panels) // num_lines, squeeze=False)
+    for ax, (title, rows, column) in zip(axes.flat, panels):
         values = [row[column] for row in rows]
         colours = ["#1f6feb"] + ["#9aa4b1"] * (len(rows) - 1)
         bars = ax.barh([row["arm"] for row in rows], values, color=colours)

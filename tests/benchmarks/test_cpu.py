@@ -1,6 +1,7 @@
 """The numba back end against this machine's limits, and against the libraries that it could use."""
 
 import time
+from contextlib import closing
 from functools import partial
 from statistics import median
 
@@ -11,10 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from nanoserve import LLM
+from nanoserve.kernels.backend import load_threads
 from nanoserve.kernels.cpu import autotune, matmul
 from nanoserve.worker import memory
 from tests import tiny
-from tests.benchmarks import harness, peers
+from tests.benchmarks import harness
 
 LAYER = [(960, 576), (576, 576), (3072, 576), (576, 1536)]  # SmolLM2-135M's four matrices
 
@@ -77,7 +79,8 @@ def test_walks(benchmark, toy):
     benchmark.extra_info["rows"] = [
         {
             "arm": f"{walk.streams} stream(s), prefetching {walk.ahead or 'nothing'}"
-            + " weights ahead" * bool(walk.ahead),
+            + " weights ahead" * bool(walk.ahead)
+            + ", not to be kept" * walk.is_passing,
             "chosen": "yes" if walk == autotune.CHOSEN else "",
             "time ÷ the chosen one's, in turns": time / chosen,
         }
@@ -85,17 +88,32 @@ def test_walks(benchmark, toy):
     ]
 
 
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_threading_layer(measure, isolated, model, toy, monkeypatch, layer):
-    """Numba falls back on `workqueue` where it finds neither OpenMP nor TBB."""
+def test_threads(benchmark, model, toy):
+    """All the threads against one, with more and more other programs. The cases take turns."""
+    most = torch.get_num_threads()
+    columns = {"all threads": most, "one thread": 1}
+    shares = {(busy, column): [] for busy in (0, 1, 2) for column in columns}
 
-    def start(layer):
-        monkeypatch.setenv("NUMBA_THREADING_LAYER", layer)
-        run = isolated(peers.start, "nanoserve", model)
-        return lambda: run(harness.workload("single", toy))[0]
+    def speed(llm, busy, column):
+        torch.set_num_threads(columns[column])
+        with harness.busy_programs(busy):
+            return harness.generate(llm, harness.workload("single", toy))["tokens/s"]
 
-    beside = None if layer == "default" else start("default")
-    measure("threads: Numba's threading layer, on `single`", layer, start(layer), 5, beside)
+    def one_round(llm):
+        speeds = {case: speed(llm, *case) for case in shares}
+        for case, of_rounds in shares.items():
+            of_rounds.append(100 * speeds[case] / speeds[0, "all threads"])
+
+    benchmark.group = "threads: busy programs beside `single`"
+    try:
+        with LLM(model, device="cpu") as llm:
+            benchmark.pedantic(one_round, (llm,), rounds=1 if toy else 5)
+    finally:
+        torch.set_num_threads(most)
+    benchmark.extra_info["rows"] = [
+        {"arm": str(busy)} | {f"{column}, %": median(shares[busy, column]) for column in columns}
+        for busy in (0, 1, 2)
+    ]
 
 
 def fbgemm(x, packed):
@@ -118,10 +136,12 @@ def test_products(benchmark, toy):
         times = {name: [] for name in arms}
         for _ in range(9):
             for name, (product, matrices) in arms.items():
-                start = time.perf_counter()
-                for x, matrix in zip(inputs, matrices):
-                    product(x, matrix)
-                times[name].append(1000 * (time.perf_counter() - start))
+                time.sleep(0 if toy else 0.05)  # until the last arm's threads are asleep
+                with closing(load_threads(name)) as threads, threads.in_use():
+                    start = time.perf_counter()
+                    for x, matrix in zip(inputs, matrices):
+                        product(x, matrix)
+                    times[name].append(1000 * (time.perf_counter() - start))
         return {"arm": str(num_tokens)} | {f"{name}, ms": median(times[name]) for name in arms}
 
     benchmark.group = "products: tokens"

@@ -3,6 +3,7 @@
 Without a GPU, Triton runs only with --toy: the interpreter's speed says nothing about a kernel.
 """
 
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nanoserve.kernels.backend import LONGEST_DECODE
+from nanoserve.kernels.backend import LONGEST_DECODE, load_threads
 from tests.kernels.backends import named_backend
 from tests.tiny import DEVICE, LLAMA3_8B
 
@@ -31,7 +32,10 @@ def kernels(arm, toy):
             pytest.skip("needs a GPU, or --toy")
     if arm == "numba" and ON_GPU:
         pytest.skip("is for a CPU")
-    return named_backend(arm if arm in ("triton", "numba") else "torch")
+    name = arm if arm in ("triton", "numba") else "torch"
+    kernels = named_backend(name)
+    with closing(load_threads(name)) as threads, threads.in_use():
+        yield kernels
 
 
 @pytest.fixture

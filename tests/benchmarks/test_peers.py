@@ -30,19 +30,21 @@ os._exit(0)
 
 
 @pytest.mark.parametrize("engine", peers.NEEDS)
-@pytest.mark.parametrize("name", ["single", "batch", "prefix"])
+@pytest.mark.parametrize("name", ["single", "busy", "batch", "prefix"])
 def test_throughput(benchmark, measure, isolated, model, toy, tmp_path, name, engine):
-    if toy and name != "batch":
+    """`busy` is `single`, beside a program that wants one core."""
+    if toy and name != "batch" and (name, engine) != ("busy", "nanoserve"):
         pytest.skip("at toy size the workloads are alike")
     for package in peers.NEEDS[engine]:
         pytest.importorskip(package)
+    workload = "single" if name == "busy" else name
 
     def start(engine, answers):
         """Each engine's rounds have the same prompts."""
         run = isolated(peers.start, engine, model, peers.convert(engine, model, tmp_path))
 
         def one_round():
-            figures, new_answers = run(harness.workload(name, toy, seed=len(answers)))
+            figures, new_answers = run(harness.workload(workload, toy, seed=len(answers)))
             answers.extend(new_answers)
             return figures
 
@@ -50,10 +52,12 @@ def test_throughput(benchmark, measure, isolated, model, toy, tmp_path, name, en
 
     ours, theirs = [], []
     beside = None if engine == "nanoserve" else start("nanoserve", ours)
-    rounds = {"single": 9, "batch": 5, "prefix": 7}[name]
+    rounds = {"single": 9, "busy": 5, "batch": 5, "prefix": 7}[name]
     if engine == "transformers":  # which is too far behind to need as many
         rounds = 3
-    measure(f"peers: {name}", engine, start(engine, theirs), rounds, beside)
+    work = start(engine, theirs)
+    with harness.busy_programs(1 if name == "busy" else 0):
+        measure(f"peers: {name}", engine, work, rounds, beside)
     if beside:
         benchmark.extra_info["same answers, %"] = 100 * mean(a == b for a, b in zip(ours, theirs))
 
