@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu import simd
-from nanoserve.kernels.cpu.compiler import helper
+from nanoserve.kernels.cpu.compiler import inlined
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.simd import L1, L2, LANES
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
@@ -42,7 +42,7 @@ def new_cache(shape: tuple[int, ...], like: Tensor) -> tuple[Tensor, Tensor]:
     return keys.movedim(-1, -3), values.movedim(-2, -3)
 
 
-@helper
+@inlined
 def _is_from_new_cache(keys: Array, values: Array) -> bool:
     """The loops need its layout. A copy, such as `keys.clamp(-1, 1)`, does not have that."""
     _, block_size, _, head_dim = keys.shape
@@ -110,7 +110,7 @@ class Tile(NamedTuple):
     is_first: bool  # of its KV head; later tiles find the keys and values in the CPU's cache
 
 
-@helper
+@inlined
 def _score(tile: Tile, query: Array, keys: Array, scores: Array) -> None:
     """scores = query @ keys.T, for PARTS blocks at a time."""
     _, block_size, _, head_dim = keys.shape
@@ -133,7 +133,7 @@ def _score(tile: Tile, query: Array, keys: Array, scores: Array) -> None:
                     simd.store(scores, place, 0, sums[row * PARTS + part])
 
 
-@helper
+@inlined
 def _softmax(scores: Array, num_visible: int, scale: np.float32) -> None:
     scores[num_visible:] = -np.inf  # the loops take whole blocks, which leaves no odd elements
     peak = scores[0]  # a NaN may not get into the peak, but its own weight stays NaN
@@ -147,7 +147,7 @@ def _softmax(scores: Array, num_visible: int, scale: np.float32) -> None:
         scores[i] /= total
 
 
-@helper
+@inlined
 def _mix(tile: Tile, weights: Array, values: Array, out: Array) -> None:
     """out = weights @ values."""
     _, block_size, _, head_dim = values.shape

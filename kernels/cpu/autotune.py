@@ -27,7 +27,7 @@ CANDIDATES = (
     Walk(streams=1, ahead=2048),
     Walk(streams=STREAMS, ahead=0),
     Walk(streams=STREAMS, ahead=384),
-    Walk(streams=STREAMS, ahead=192, is_passing=True),
+    Walk(streams=STREAMS, ahead=192, is_non_temporal=True),
 )
 WEIGHT_BYTES = 256 * 2**20  # too many for a CPU's cache, as a model's are
 
@@ -48,11 +48,10 @@ def time_candidates(seconds: float) -> list[float]:
     copies = matrix.panels.repeat(WEIGHT_BYTES // matrix.nbytes, 1, 1, 1)
     x = torch.ones(1, 1024, dtype=FP32, device=CPU)
     times: dict[Walk, list[float]] = {walk: [] for walk in CANDIDATES}
-    with closing(Pool()) as pool, pool.in_use():
-        while not all(times.values()) or default_timer() < deadline:
-            for panels, walk in zip(copies, cycle(CANDIDATES)):
-                read = partial(multiply, x, Packed(panels, matrix.out_features), walk)
-                times[walk].append(timeit(read, number=1))
+    while not all(times.values()) or default_timer() < deadline:
+        for panels, walk in zip(copies, cycle(CANDIDATES)):
+            read = partial(multiply, x, Packed(panels, matrix.out_features), walk)
+            times[walk].append(timeit(read, number=1))
     # Other programs only ever add time, so the quicker turns say more than the median does.
     return [float(np.quantile(times[walk], 0.25)) for walk in CANDIDATES]
 
@@ -62,7 +61,9 @@ def _find_fastest(typing: Any) -> Any:
     """This runs while its caller is compiled, and leaves only a constant in the machine code."""
 
     def emit(context: Any, *_: Any) -> Any:
-        return context.get_constant(numba.int64, int(np.argmin(time_candidates(seconds=0.6))))
+        with closing(Pool()) as pool:
+            times = pool.call(partial(time_candidates, seconds=0.6))
+        return context.get_constant(numba.int64, int(np.argmin(times)))
 
     return numba.int64(), emit
 

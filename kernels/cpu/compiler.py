@@ -36,7 +36,7 @@ if numba.config.DISABLE_JIT:
     raise BadValue("NUMBA_DISABLE_JIT is set. To debug in plain Python, use backend='torch'.")
 
 # Marks a function that only kernels call. It is compiled afresh for each constant that it is given.
-helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+inlined = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
 
 
 def kernel(signature: str | tuple) -> Callable[[Callable[..., Any]], Any]:

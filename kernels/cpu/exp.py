@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nanoserve.kernels.cpu.compiler import helper
+from nanoserve.kernels.cpu.compiler import inlined
 
 LOG2_E = np.float32(1 / math.log(2))
 # An fp32 number stores its exponent plus 127. So for n = -127 all the bits are 0, which is the
@@ -16,7 +16,7 @@ TO_BITS = np.float32(2**23 + 127)
 SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(6, -1, -1))
 
 
-@helper
+@inlined
 def exp(x: np.float32) -> np.float32:
     """e**x is 2**n * 2**f, with a whole n and a small f. NaN stays NaN."""
     power = x * LOG2_E

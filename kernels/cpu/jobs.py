@@ -7,24 +7,23 @@ is asleep, or has lost its core to another program, costs only its help.
 """
 
 from nanoserve.kernels.cpu import machine_code
-from nanoserve.kernels.cpu.compiler import helper, kernel
+from nanoserve.kernels.cpu.compiler import inlined, kernel
 from nanoserve.kernels.cpu.machine_code import load_acquire, store_release, subtract
 from nanoserve.kernels.cpu.tensors import Array
 
 # The board has a row for each thread's share, and then one for the job. No two share a cache line.
 ROW_LENGTH = 16
 JOB = -1
-LEFT, END = range(2)  # a share: how many of its tasks nobody has taken, and where they end
-ENTRY, KERNEL, ARGUMENTS, UNFINISHED, HAS_FAILED = range(
-    5
-)  # the job: the first three are addresses
-IS_DISMISSED = 2  # also in each share: its helper is to stop looking
+# A share: how many of its tasks nobody has taken, where they end, and if its helper is to leave.
+LEFT, END, IS_DISMISSED = range(3)
+# The job: three addresses that threads.py posts, how many tasks are not done, and if one raised.
+ENTRY, KERNEL, ARGUMENTS, UNFINISHED, HAS_FAILED = range(5)
 
 CALLER_SPINS = 100_000  # some tens of microseconds, which is enough for a helper that is running
-HELPER_SPINS = 2_000  # about a millisecond, which is enough for the Python between two steps
+HELPER_SPINS = 2_000  # about a millisecond of work, which outlasts the Python between two steps
 
 
-@helper
+@inlined
 def run_job(board: Array, num_tasks: int) -> bool:
     """The caller's part, once it has posted the addresses. False if a task raised an error."""
     job = board[JOB]
@@ -45,7 +44,7 @@ def run_job(board: Array, num_tasks: int) -> bool:
     return not job[HAS_FAILED]
 
 
-@helper
+@inlined
 def _do_tasks(board: Array, thread: int) -> int:
     """Take tasks until none is left, from this thread's own share first. Returns how many."""
     job = board[JOB]
@@ -65,7 +64,7 @@ def _do_tasks(board: Array, thread: int) -> int:
     return num_done
 
 
-@helper
+@inlined
 def _take_tasks(share: Array) -> tuple[int, int]:
     """The start and the end of its next few. They get fewer, so that the threads end together."""
     left = load_acquire(share, LEFT)

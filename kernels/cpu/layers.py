@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.cpu.compiler import helper
+from nanoserve.kernels.cpu.compiler import inlined
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
@@ -25,7 +25,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return out, total
 
 
-@helper
+@inlined
 def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
     sum_of_squares = np.float32(0)
     for i in range(len(x)):
@@ -100,7 +100,7 @@ def rope_and_write_kv(
     return query
 
 
-@helper
+@inlined
 def _rotate(x: Array, cos: Array, sin: Array, out: Array) -> None:
     half = len(x) // 2
     for d in range(half):

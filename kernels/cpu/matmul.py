@@ -18,8 +18,8 @@ from torch import Tensor
 
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu import simd
-from nanoserve.kernels.cpu.compiler import helper
-from nanoserve.kernels.cpu.simd import L1, L2, LANES, PASSING
+from nanoserve.kernels.cpu.compiler import inlined
+from nanoserve.kernels.cpu.simd import L1, L2, LANES, NON_TEMPORAL
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
 from nanoserve.kernels.cpu.threads import threaded
 from nanoserve.kernels.sizes import cdiv
@@ -83,7 +83,8 @@ class Walk(NamedTuple):
 
     streams: int  # the panels that it reads at once: 1 or STREAMS
     ahead: int  # how many weights ahead of its loop it prefetches; 0 leaves that to the hardware
-    is_passing: bool = False  # what it prefetches is not to push Python's data out of the caches
+    # It asks the caches not to keep what it prefetches, which leaves Python's own data in them.
+    is_non_temporal: bool = False
 
 
 def multiply(x: Tensor, weight: Packed, walk: Walk) -> Tensor:
@@ -107,15 +108,15 @@ def as_rows(x: Tensor, weight: Packed) -> Tensor:
     return empty(*x.shape).copy_(x).view(-1, in_features)
 
 
-@helper
+@inlined
 def _tile(job: tuple, token: int, panel: int, rows: int, streams: int) -> int:
     """Compute `rows` tokens and `streams` panels, from these on, and return `rows`.
 
     The counts must be constants.
     """
-    x, panels, out, ahead, is_passing = job
+    x, panels, out, ahead, is_non_temporal = job
     if rows > 1:  # a walk is only for a lone token
-        ahead, is_passing = TILE_AHEAD, False
+        ahead, is_non_temporal = TILE_AHEAD, False
     last_token = len(x) - 1  # a tile that reaches past this token repeats it
     last_panel = len(panels) - 1  # likewise
     # The tiles of a task each fetch a slice of the next panel, so memory works while they compute.
@@ -130,8 +131,8 @@ def _tile(job: tuple, token: int, panel: int, rows: int, streams: int) -> int:
             index = min(panel + stream, last_panel), k, 0
             if ahead > 0:
                 for line in range(0, WIDTH, 2 * simd.CACHE_LINE):  # of fp16
-                    if is_passing:
-                        simd.prefetch(panels, index, ahead + line, PASSING)
+                    if is_non_temporal:
+                        simd.prefetch(panels, index, ahead + line, NON_TEMPORAL)
                     else:
                         simd.prefetch(panels, index, ahead + line, L1)
             for row in range(rows):
@@ -156,12 +157,12 @@ def _product(
     out: Array,
     streams: int,
     ahead: int,
-    is_passing: int,
+    is_non_temporal: int,
 ) -> None:
     """A task is `streams` panels for a lone token, or else one panel for TOKENS_AT_ONCE tokens."""
     if x.shape[1] != panels.shape[1]:
         raise Unfit
-    job = x, panels, out, ahead, bool(is_passing)
+    job = x, panels, out, ahead, bool(is_non_temporal)
     for task in range(start, end):
         if len(x) == 1 and streams == 1:
             _tile(job, token=0, panel=task, rows=1, streams=1)

@@ -8,37 +8,40 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
+from typing import Any
 
 import torch
 
 from nanoserve import control_groups
 from nanoserve.interrupts import deferred_interrupt
-from nanoserve.kernels.backend import Threads
+from nanoserve.kernels.backend import Result, Threads
 from nanoserve.kernels.cpu import jobs
 from nanoserve.kernels.cpu.tensors import CPU
 
 # PyTorch's threads come from two libraries, OpenMP and MKL, though not every build has both. These
 # functions act on the calling thread. `torch.set_num_threads` would act on new threads as well.
-_TORCH = ctypes.CDLL("libiomp5md" if sys.platform == "win32" else torch._C.__file__)
+_TORCH = ctypes.CDLL(torch._C.__file__)
+if sys.platform == "win32":  # which does not look for a name in the libraries that a library uses
+    with suppress(OSError):
+        _TORCH = ctypes.CDLL("libiomp5md")
 _set_openmp_threads = getattr(_TORCH, "omp_set_num_threads", lambda count: 0)
 _set_mkl_threads = getattr(_TORCH, "MKL_Set_Num_Threads_Local", lambda count: 0)
 
 
 class Pool(Threads):
-    def __init__(self) -> None:
-        self.quotas = container_quotas()
+    def __init__(self, num_ranks: int = 1) -> None:
+        self.quotas = [max(1, quota // num_ranks) for quota in container_quotas()]
         self.helpers: list[threading.Thread] = []
         self.started_for: tuple | None = None
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """In this block, the calling thread's kernels run on the pool, and its PyTorch on one core.
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        """function(*args), with its kernels on the pool and its PyTorch on this thread alone.
 
         PyTorch's threads keep their cores for milliseconds after any work, which would leave our
-        helpers none.
+        helpers none. This is no context manager, as Ctrl-C can make one of those skip its exit.
         """
         torch_threads = torch.get_num_threads()
         self._start(num_wanted=torch_threads)
@@ -48,7 +51,7 @@ class Pool(Threads):
             CURRENT.pool = self
             mkl_threads = _set_mkl_threads(1)
             _set_openmp_threads(1)
-            yield
+            return function(*args)
         finally:
             CURRENT.pool = outer_pool
             try:
@@ -57,7 +60,10 @@ class Pool(Threads):
                 _set_mkl_threads(mkl_threads)
 
     def _start(self, num_wanted: int) -> None:
-        """A forked child has no helpers, and those that run keep the cores that they began with."""
+        """Start the helpers, unless the right ones are running.
+
+        They are not after a fork, which leaves the child none, or once the cores have changed.
+        """
         cores = allowed_cores()
         num_threads = min(num_wanted, len(cores), *self.quotas)
         needs = os.getpid(), cores, num_threads
@@ -85,7 +91,7 @@ class Pool(Threads):
     def wake(self) -> None:
         """It does not wait for them. One that falls asleep just now is woken by the next launch."""
         while self.sleepers:
-            self.alarm.put(True)
+            self.alarm.put(True)  # first, so that Ctrl-C cannot leave one asleep and unlisted
             self.sleepers.pop()
 
     def close(self) -> None:
@@ -93,9 +99,10 @@ class Pool(Threads):
         for _ in self.helpers:
             self.board.numpy()[: jobs.JOB, jobs.IS_DISMISSED] = True
             self.alarm.put(False)
+        # The collector may close an engine anywhere: on a helper, or under a lock that one needs.
         for helper in self.helpers:
-            if helper is not threading.current_thread():  # the collector may close an engine there
-                helper.join()
+            if helper is not threading.current_thread():
+                helper.join(timeout=5)
         self.helpers = []
 
 
@@ -117,4 +124,4 @@ def container_quotas() -> list[int]:
     """In whole cores. Linux stops all the threads of a group that has used up its time."""
     limits = control_groups.limits(control_groups.V2, "cpu.max")
     limits += control_groups.limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    return [max(1, quota // period) for quota, period in limits]
+    return [quota // period for quota, period in limits]

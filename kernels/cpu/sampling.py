@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanoserve.kernels import reference
 from nanoserve.kernels.arguments import dense
-from nanoserve.kernels.cpu.compiler import helper, kernel
+from nanoserve.kernels.cpu.compiler import inlined, kernel
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
 from nanoserve.kernels.noise import GREEDY_BELOW, MIX_1, MIX_2, NEGLIGIBLE, STEP, TO_UNIFORM
@@ -76,7 +76,7 @@ def _weigh(logits: Array, peak: np.float32, temperature: np.float32, out: Array)
         out[token] = exp((logits[token] - peak) / temperature)
 
 
-@helper
+@inlined
 def _ranks_above(logit: np.float32, token: int, level: np.float32, tie_limit: int) -> bool:
     """In a tie the lower id ranks above. `|` and `&` do not branch, so a loop can be vectorised."""
     return (logit > level) | ((logit == level) & (token < tie_limit))
@@ -96,7 +96,7 @@ def _add_up(
     return count, total
 
 
-@helper
+@inlined
 def _uniform(key: np.int32, token: int) -> np.float32:
     x = np.uint32(key + token * STEP)
     x = np.uint32((x ^ (x >> 16)) * MIX_1)

@@ -22,7 +22,7 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 LANES = 16 if HAS_AVX512 else 8
 CACHE_LINE = 16  # floats
 L1, L2 = 3, 2  # LLVM's numbers for a core's nearest cache, and for the next
-PASSING = 0  # and for the nearest, with a hint that the data is read once and need not be kept
+NON_TEMPORAL = 0  # as L1, for data that is read once and need not be kept
 
 INT = ir.IntType(32)
 TO_READ, AS_DATA = INT(0), INT(1)

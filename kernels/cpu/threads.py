@@ -25,8 +25,8 @@ def threaded(signature: str, fewest_tasks: int = 2) -> Callable[[Kernel], Kernel
     """`signature` leaves out `start` and `end`, and a call gives `num_tasks` in their place.
 
     A call gives a tensor for each array. For a job below `fewest_tasks`, handing a share to a
-    second thread would take longer than the work. A kernel that may raise an error must do so
-    before it writes, or else be safe to run twice.
+    second thread would take longer than the work. After an error the whole job is run again. So a
+    kernel that adds to its output may raise only where every task does, and before it writes.
     """
 
     def decorate(function: Kernel) -> Kernel:

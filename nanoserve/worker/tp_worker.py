@@ -25,7 +25,7 @@ class TpModelWorker:
         self.model_config = model_config
         self.device = torch.device(config.device)
         self.runner = ModelRunner(config, model_config, tp_rank)
-        self.threads = load_threads(config.backend)
+        self.threads = load_threads(config.backend, num_ranks=config.tensor_parallel_size)
         self.max_model_len = config.max_model_len or model_config.max_length
         self.max_num_seqs = min(config.max_num_seqs, config.token_budget)  # each takes a token
         self.input_batch = InputBatch(
@@ -45,8 +45,8 @@ class TpModelWorker:
         return on_host if self.device.type == "cpu" else to_device(on_host, self.device)
 
     def run(self, batch: ForwardBatch) -> Sampled:
-        with self.on_device(), self.threads.in_use():
-            return self.runner.run(batch)
+        with self.on_device():
+            return self.threads.call(self.runner.run, batch)
 
     def execute(self, batch: ModelWorkerBatch) -> None:
         """What `Engine.step` does with its worker, for the other ranks."""

@@ -7,7 +7,6 @@ from statistics import median
 
 import numba
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -74,13 +73,14 @@ def test_share_of_read_bandwidth(measure, model, toy):
 def test_walks(benchmark, toy):
     """Each candidate again, for much longer than a first start can afford."""
     benchmark.group = "walks: one token's walk through the weights"
-    times = benchmark.pedantic(autotune.time_candidates, (0 if toy else 20,))
+    with closing(load_threads("numba")) as threads:
+        times = benchmark.pedantic(threads.call, (autotune.time_candidates, 0 if toy else 20))
     chosen = times[autotune.CANDIDATES.index(autotune.CHOSEN)]
     benchmark.extra_info["rows"] = [
         {
             "arm": f"{walk.streams} stream(s), prefetching {walk.ahead or 'nothing'}"
             + " weights ahead" * bool(walk.ahead)
-            + ", not to be kept" * walk.is_passing,
+            + ", non-temporal" * walk.is_non_temporal,
             "chosen": "yes" if walk == autotune.CHOSEN else "",
             "time ÷ the chosen one's, in turns": time / chosen,
         }
@@ -131,17 +131,20 @@ def test_products(benchmark, toy):
     if "fbgemm" in torch.backends.quantized.supported_engines:
         arms["FBGEMM"] = fbgemm, [torch.ops.quantized.linear_prepack_fp16(w, None) for w in weights]
 
+    def milliseconds(product, inputs, matrices):
+        start = time.perf_counter()
+        for x, matrix in zip(inputs, matrices):
+            product(x, matrix)
+        return 1000 * (time.perf_counter() - start)
+
     def row(num_tokens):
         inputs = [torch.randn(num_tokens, weight.shape[1]) for weight in weights]
         times = {name: [] for name in arms}
         for _ in range(9):
             for name, (product, matrices) in arms.items():
                 time.sleep(0 if toy else 0.05)  # until the last arm's threads are asleep
-                with closing(load_threads(name)) as threads, threads.in_use():
-                    start = time.perf_counter()
-                    for x, matrix in zip(inputs, matrices):
-                        product(x, matrix)
-                    times[name].append(1000 * (time.perf_counter() - start))
+                with closing(load_threads(name)) as threads:
+                    times[name].append(threads.call(milliseconds, product, inputs, matrices))
         return {"arm": str(num_tokens)} | {f"{name}, ms": median(times[name]) for name in arms}
 
     benchmark.group = "products: tokens"

@@ -32,10 +32,7 @@ def kernels(arm, toy):
             pytest.skip("needs a GPU, or --toy")
     if arm == "numba" and ON_GPU:
         pytest.skip("is for a CPU")
-    name = arm if arm in ("triton", "numba") else "torch"
-    kernels = named_backend(name)
-    with closing(load_threads(name)) as threads, threads.in_use():
-        yield kernels
+    return named_backend(arm if arm in ("triton", "numba") else "torch")
 
 
 @pytest.fixture
@@ -54,8 +51,12 @@ def time_it(benchmark, measure, arm):
             if ON_GPU:
                 torch.cuda.synchronize()
 
-        work()
-        seconds = measure(f"kernel: {group}", arm, work, rounds=10) / calls
+        def time_a_call():
+            work()
+            return measure(f"kernel: {group}", arm, work, rounds=10) / calls
+
+        with closing(load_threads(arm)) as threads:
+            seconds = threads.call(time_a_call)
         benchmark.extra_info |= {"GB/s": moved / seconds / 1e9} if moved else {}
 
     return time_it

@@ -105,8 +105,8 @@ FAULTS = {
     "9, cheat: needless passes keep the device busy": Fault(
         lab=9,
         file="nanoserve/worker/tp_worker.py",
-        old="launched = self.runner.launch(batch)",
-        new="self.runner.forward(batch)\n            launched = self.runner.launch(batch)",
+        old="launched = self.threads.call(",
+        new="self.runner.forward(batch)\n            launched = self.threads.call(",
         test="test_idle_time",
         message="help nobody",
     ),

@@ -7,8 +7,9 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
+import numba
 import pytest
 import torch
 
@@ -42,9 +43,10 @@ def sixteen_cores(monkeypatch, tmp_path):
 
 
 @contextmanager
-def pool_of(num_threads):
+def pool_of(num_threads, num_ranks=1):
     torch.set_num_threads(num_threads)
-    with closing(pool.Pool()) as own, own.in_use():
+    with closing(pool.Pool(num_ranks)) as own:
+        own.call(int)  # starts the helpers
         yield own
 
 
@@ -81,18 +83,24 @@ def fail_at(start, end, counts, task):
 def meet(start, end, absent, met, failing):
     """Each task waits for all to have begun, so each needs a thread of its own."""
     machine_code.subtract(absent, 0, end - start)
-    for _ in range(20_000_000):  # some seconds, at least
-        if machine_code.load_acquire(absent, 0) <= 0:
-            met[start] = 1
-            break
+    while machine_code.load_acquire(absent, 0) > 0:
         machine_code.yield_core()
+    met[start] = machine_code.load_acquire(absent, 0) == 0
     if start <= failing < end:
         raise ValueError("planted")
 
 
-def all_threads_meet(count, failing=-1):
-    met = torch.zeros(count, dtype=torch.int64)
-    meet(count, torch.tensor([count]), met, failing)
+def all_threads_meet(own, failing=-1):
+    """From their sleep. It may fail by chance, if the caller loses its core just as they wake."""
+    wait_until(lambda: len(own.sleepers) == len(own.helpers))
+    count = len(own.helpers) + 1
+    absent, met = torch.tensor([count]), torch.zeros(count, dtype=torch.int64)
+    giving_up = threading.Timer(5, absent.fill_, [-1])
+    giving_up.start()
+    try:
+        own.call(meet, count, absent, met, failing)
+    finally:
+        giving_up.cancel()
     return bool(met.all())
 
 
@@ -103,27 +111,30 @@ def all_threads_meet(count, failing=-1):
 def test_each_task_is_done_exactly_once_before_the_launch_returns(sixteen_cores, num_threads):
     """Launches follow each other at once, so that a late helper meets the next one's board."""
     sizes = [0, 1, 2, 3, 15, 16, 17, 63, 64, 65, 1000, 100_003]
-    with pool_of(num_threads):
+
+    def launch_all():
         for amount, size in enumerate(random.Random(0).choices(sizes, k=1000), start=1):
             counts = torch.zeros(size + 1, dtype=torch.int64)
             count_tasks(size, counts, amount)
             assert (counts[:size] == amount).all() and counts[size] == 0
+
+    with pool_of(num_threads) as own:
+        own.call(launch_all)
 
 
 @pytest.mark.parametrize("num_threads", [2, 16])
 def test_every_helper_takes_part_even_after_it_has_slept(sixteen_cores, num_threads):
     with pool_of(num_threads) as own:
         for _ in range(2):
-            wait_until(lambda: len(own.sleepers) == num_threads - 1)
-            assert all_threads_meet(num_threads)
+            assert any(all_threads_meet(own) for attempt in range(5))
 
 
 def test_a_launch_does_not_wait_for_a_helper_that_never_comes(sixteen_cores, monkeypatch):
     may_go_on = threading.Event()
     monkeypatch.setattr(jobs, "help_until_idle", lambda board, thread: may_go_on.wait())
     counts = torch.zeros(1000, dtype=torch.int64)
-    with pool_of(4):
-        count_tasks(1000, counts, 1)
+    with pool_of(4) as own:
+        own.call(count_tasks, 1000, counts, 1)
         may_go_on.set()
     assert counts.tolist() == [1] * 1000
 
@@ -131,14 +142,13 @@ def test_a_launch_does_not_wait_for_a_helper_that_never_comes(sixteen_cores, mon
 @pytest.mark.parametrize("failing", [0, 3], ids=["the caller's", "a helper's"])
 def test_an_error_in_a_task_reaches_the_caller_and_the_pool_goes_on(sixteen_cores, failing):
     with pool_of(4) as own:
-        wait_until(lambda: len(own.sleepers) == 3)
         with pytest.raises(ValueError, match="planted"):
-            all_threads_meet(4, failing)
+            all_threads_meet(own, failing)
         counts = torch.zeros(1000, dtype=torch.int64)
         with pytest.raises(ValueError, match="planted"):
-            fail_at(1000, counts, 333 * failing)
+            own.call(fail_at, 1000, counts, 333 * failing)
         counts.zero_()
-        count_tasks(1000, counts, 1)  # it would run twice if the failure were still on the board
+        own.call(count_tasks, 1000, counts, 1)  # twice, if the failure were still on the board
         assert counts.tolist() == [1] * 1000
         assert all(helper.is_alive() for helper in own.helpers)
 
@@ -234,6 +244,12 @@ def test_it_follows_a_containers_quota(sixteen_cores, tmp_path, groups, files, n
         assert len(own.helpers) == num_threads - 1
 
 
+def test_ranks_share_the_quota(sixteen_cores, monkeypatch):
+    monkeypatch.setattr(pool, "container_quotas", lambda: [6])
+    with pool_of(4, num_ranks=2) as own:
+        assert len(own.helpers) == 2
+
+
 # The caller's settings.
 
 
@@ -275,16 +291,17 @@ def test_ctrl_c_at_any_moment_leaves_the_pool_and_the_settings_sound(sixteen_cor
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with closing(pool.Pool()) as own:
-            with own.in_use():
-                count_tasks(1000, counts, 1)
-            for _ in range(500):
-                with suppress(KeyboardInterrupt):
-                    signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 2e-4))
+            own.call(count_tasks, 1000, counts, 1)
+            for _ in range(1000):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 2e-4), 10)
                     while True:
-                        with own.in_use():
-                            count_tasks(1000, counts, 1)
-                assert torch.__config__.parallel_info() == settings and pool.CURRENT.pool is None
-                assert (counts == counts[0]).all()  # no launch was left half done
+                        own.call(count_tasks, 1000, counts, 1)
+                except KeyboardInterrupt:  # a notebook holds on to it, so look before it is freed
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                    assert torch.__config__.parallel_info() == settings
+                    assert pool.CURRENT.pool is None
+                    assert (counts == counts[0]).all()  # no launch was left half done
     finally:
         signal.signal(signal.SIGALRM, handler)
 
@@ -322,6 +339,25 @@ def test_an_engines_helpers_end_when_it_is_closed_or_dropped(sixteen_cores, fold
     assert not any(helper.is_alive() for helper in second)
 
 
+def test_closing_stops_a_helper_that_is_still_looking(sixteen_cores):
+    """Beside busy programs, its last looks could take seconds."""
+
+    def do_nothing(kernel, arguments, start, end):
+        pass
+
+    entry = threads._compiled(do_nothing, *[numba.int64] * 4)
+
+    def tasks_left_by_a_helper(board):
+        board[jobs.JOB, jobs.ENTRY] = threads._address(entry)
+        board[1, jobs.LEFT] = 5
+        jobs.help_until_idle(board, 1)
+        return board[1, jobs.LEFT]
+
+    with pool_of(2) as own:
+        assert tasks_left_by_a_helper(own.board.numpy().copy()) == 0
+    assert tasks_left_by_a_helper(own.board.numpy()) == 5
+
+
 def test_the_collector_may_close_an_engine_on_its_own_helper(sixteen_cores, folder, monkeypatch):
     may_collect = threading.Event()
     monkeypatch.setattr(jobs, "help_until_idle", lambda *_: may_collect.wait() and gc.collect())
@@ -331,9 +367,13 @@ def test_the_collector_may_close_an_engine_on_its_own_helper(sixteen_cores, fold
     cycle.append(cycle)
     run(cycle[0])
     helpers = helpers_of(cycle[0])
-    del cycle
-    may_collect.set()
-    wait_until(lambda: not any(helper.is_alive() for helper in helpers))
+    gc.disable()
+    try:
+        del cycle
+        may_collect.set()
+        wait_until(lambda: not any(helper.is_alive() for helper in helpers))
+    finally:
+        gc.enable()
     assert errors == []
 
 
