@@ -9,8 +9,7 @@ in any layout. Only a packed weight and attention's plan are a back end's own.
 """
 
 import os
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,7 +30,6 @@ class Matrix(Protocol):
 # These are only passed from one call to the next, so each back end chooses their types.
 OwnMatrix = TypeVar("OwnMatrix", bound=Matrix)
 OwnPlan = TypeVar("OwnPlan")  # whatever attention works out once for all the layers of a step
-Result = TypeVar("Result")
 
 
 class Backend(Protocol[OwnMatrix, OwnPlan]):
@@ -102,25 +100,6 @@ class Backend(Protocol[OwnMatrix, OwnPlan]):
         noise_keys: Tensor,  # see noise.py
     ) -> Tensor:
         """One token for each logits row."""
-
-
-class Threads:
-    """The threads that an engine keeps for its kernels. Only `numba` needs any: see cpu/pool.py."""
-
-    def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        """function(*args), with its kernels on these threads."""
-        return function(*args)
-
-    def close(self) -> None:
-        """End them."""
-
-
-def load_threads(name: str, num_ranks: int = 1) -> Threads:
-    if name == "numba":
-        from nanoserve.kernels.cpu.pool import Pool
-
-        return Pool(num_ranks)
-    return Threads()
 
 
 def load_backend(name: str, device: torch.device) -> Backend:

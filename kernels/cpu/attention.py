@@ -107,7 +107,7 @@ class Tile(NamedTuple):
     kv_head: int
     blocks: Array
     length: int  # the positions that its last row sees
-    is_first: bool  # of its KV head; later tiles find the keys and values in the CPU's cache
+    is_first: bool  # of its KV head; later tiles find the keys in the CPU's cache
 
 
 @inlined

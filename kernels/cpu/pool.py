@@ -17,7 +17,7 @@ import torch
 
 from nanoserve import control_groups
 from nanoserve.interrupts import deferred_interrupt
-from nanoserve.kernels.backend import Result, Threads
+from nanoserve.kernels.backend_threads import Result, Threads
 from nanoserve.kernels.cpu import jobs
 from nanoserve.kernels.cpu.tensors import CPU
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from nanoserve.kernels.backend import load_threads
+from nanoserve.kernels.backend_threads import load_threads
 from nanoserve.loading.model_config import ModelConfig
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner import lora

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from nanoserve import LLM
-from nanoserve.kernels.backend import load_threads
+from nanoserve.kernels.backend_threads import load_threads
 from nanoserve.kernels.cpu import autotune, matmul
 from nanoserve.worker import memory
 from tests import tiny

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from nanoserve.kernels.backend import LONGEST_DECODE, load_threads
+from nanoserve.kernels.backend import LONGEST_DECODE
+from nanoserve.kernels.backend_threads import load_threads
 from tests.kernels.backends import named_backend
 from tests.tiny import DEVICE, LLAMA3_8B
 
