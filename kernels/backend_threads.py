@@ -1,4 +1,4 @@
-"""The threads that an engine keeps for its kernels. Only `numba` needs any: see cpu/pool.py."""
+"""The threads that an engine keeps for its kernels. Only `numba` needs any: see cpu/thread_pool.py."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ class Threads:
 
 def load_threads(backend: str, num_ranks: int = 1) -> Threads:
     if backend == "numba":
-        from nanoserve.kernels.cpu.pool import Pool
+        from nanoserve.kernels.cpu.thread_pool import Pool
 
         return Pool(num_ranks)
     return Threads()

@@ -19,8 +19,8 @@ from torch import Tensor
 from nanoserve.kernels import reference
 from nanoserve.kernels.cpu.compiler import kernel
 from nanoserve.kernels.cpu.matmul import STREAMS, Packed, Walk, as_rows, multiply, pack
-from nanoserve.kernels.cpu.pool import Pool
 from nanoserve.kernels.cpu.tensors import CPU, FP32, Unfit
+from nanoserve.kernels.cpu.thread_pool import Pool
 
 CANDIDATES = (
     Walk(streams=1, ahead=0),

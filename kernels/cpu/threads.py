@@ -1,8 +1,8 @@
 """Makes a loop into a kernel that several threads run.
 
 A launch is a number of tasks, as a Triton launch is a grid of programs. A threaded kernel does the
-tasks from `start` up to `end`, which are its first two arguments. pool.py has the threads, and
-jobs.py shares the tasks out among them.
+tasks from `start` up to `end`, which are its first two arguments. thread_pool.py has the threads,
+and jobs.py shares the tasks out among them.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from numba.core import sigutils
 from nanoserve.kernels.cpu import jobs
 from nanoserve.kernels.cpu.compiler import kernel
 from nanoserve.kernels.cpu.machine_code import address_of, call_at
-from nanoserve.kernels.cpu.pool import CURRENT
 from nanoserve.kernels.cpu.tensors import Array, TensorType
+from nanoserve.kernels.cpu.thread_pool import CURRENT
 
 Kernel = Callable[..., None]
 

@@ -25,7 +25,7 @@ from nanoserve.kernels.cpu.exp import exp
 from tests import tiny
 from tests.kernels.backends import named_backend
 from tests.kernels.test_attention import MIXED, paged_case
-from tests.kernels.test_pool import count_tasks
+from tests.kernels.test_thread_pool import count_tasks
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="these run on a machine without a GPU")
 VALUE_TESTS = "attention", "layers", "layouts", "products", "sampling"

@@ -14,17 +14,17 @@ import pytest
 import torch
 
 from nanoserve import control_groups
-from nanoserve.kernels.cpu import jobs, machine_code, pool, threads
+from nanoserve.kernels.cpu import jobs, machine_code, thread_pool, threads
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="these run on a machine without a GPU")
 PROMPTS = [tiny.prompt(5 + 9 * i, i) for i in range(6)]
 START = """
 import os, sys, threading, torch
-from nanoserve.kernels.cpu import pool
+from nanoserve.kernels.cpu import thread_pool
 from tests import tiny
-pool.allowed_cores = lambda: set(range(16))
-pool.container_quotas = list
+thread_pool.allowed_cores = lambda: set(range(16))
+thread_pool.container_quotas = list
 torch.set_num_threads(3)
 def run(llm):
     return tiny.tokens(llm, [tiny.prompt(5 + 9 * i, i) for i in range(6)], tiny.greedy(30))
@@ -45,7 +45,7 @@ def sixteen_cores(monkeypatch, tmp_path):
 @contextmanager
 def pool_of(num_threads, num_ranks=1):
     torch.set_num_threads(num_threads)
-    with closing(pool.Pool(num_ranks)) as own:
+    with closing(thread_pool.Pool(num_ranks)) as own:
         own.call(int)  # starts the helpers
         yield own
 
@@ -202,7 +202,7 @@ def test_it_follows_torchs_count_and_the_tokens_stay(sixteen_cores, folder):
 
 @tiny.needs_linux
 def test_it_follows_the_affinity(folder, monkeypatch):
-    monkeypatch.setattr(pool, "container_quotas", list)
+    monkeypatch.setattr(thread_pool, "container_quotas", list)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     cores = os.sched_getaffinity(0)
 
@@ -245,7 +245,7 @@ def test_it_follows_a_containers_quota(sixteen_cores, tmp_path, groups, files, n
 
 
 def test_ranks_share_the_quota(sixteen_cores, monkeypatch):
-    monkeypatch.setattr(pool, "container_quotas", lambda: [6])
+    monkeypatch.setattr(thread_pool, "container_quotas", lambda: [6])
     with pool_of(4, num_ranks=2) as own:
         assert len(own.helpers) == 2
 
@@ -290,7 +290,7 @@ def test_ctrl_c_at_any_moment_leaves_the_pool_and_the_settings_sound(sixteen_cor
     delays = random.Random(0)
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with closing(pool.Pool()) as own:
+        with closing(thread_pool.Pool()) as own:
             own.call(count_tasks, 1000, counts, 1)
             for _ in range(1000):
                 try:
@@ -300,7 +300,7 @@ def test_ctrl_c_at_any_moment_leaves_the_pool_and_the_settings_sound(sixteen_cor
                 except KeyboardInterrupt:  # a notebook holds on to it, so look before it is freed
                     signal.setitimer(signal.ITIMER_REAL, 0)
                     assert torch.__config__.parallel_info() == settings
-                    assert pool.CURRENT.pool is None
+                    assert thread_pool.CURRENT.pool is None
                     assert (counts == counts[0]).all()  # no launch was left half done
     finally:
         signal.signal(signal.SIGALRM, handler)
