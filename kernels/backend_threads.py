@@ -1,4 +1,4 @@
-"""The threads that an engine keeps for its kernels. Only `numba` needs any: see cpu/thread_pool.py."""
+"""The threads that an engine keeps for its kernels. Only `numba` has any: cpu/thread_pool.py."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
