@@ -19,7 +19,6 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -139,7 +138,7 @@ def join(store: dist.Store | None, tp_rank: int, tp_size: int, device: str) -> A
         settings["NCCL_SOCKET_IFNAME"] = LOOPBACK
         # `abort_on_death` handles a dead rank. NCCL's watchdog would kill the user's process.
         settings["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    with patch.dict(os.environ, settings):  # gloo and NCCL read them as they start
+    with variables_set(settings):  # gloo and NCCL read them as they start
         dist.init_process_group(
             backend="nccl" if on_gpu else "gloo",
             store=store,
@@ -148,6 +147,19 @@ def join(store: dist.Store | None, tp_rank: int, tp_size: int, device: str) -> A
             device_id=torch.device(device) if on_gpu else None,
         )
         return dist.new_group(backend="gloo", timeout=FOREVER)
+
+
+@contextmanager
+def variables_set(settings: dict[str, str]) -> Iterator[None]:
+    """Not `mock.patch.dict`: it empties the whole environment, while NCCL's threads may read it."""
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+        for name in settings.keys() - before.keys():
+            del os.environ[name]
 
 
 def follow_unless_first(config: EngineConfig) -> None:

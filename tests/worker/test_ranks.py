@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from nanoserve import SamplingParams, StructuredOutputsParams
+from nanoserve.worker import ranks
 from tests import tiny
 
 pytestmark = tiny.needs_linux
@@ -176,3 +177,19 @@ def test_two_different_tables_are_refused_and_the_ranks_go_on(tmp_path):
         llm.reload_weights(model.named_parameters())
         llm.reset_prefix_cache()
         tiny.assert_matches(llm, model, tiny.prompt(9), count=2)
+
+
+def test_joining_changes_only_its_own_variables_and_puts_them_back(monkeypatch):
+    """NCCL's threads have started by the end, and may read any variable at any time."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth7")
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    monkeypatch.delenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", raising=False)
+    before, during, removed = dict(os.environ), {}, []
+    monkeypatch.setattr(ranks.dist, "init_process_group", lambda **_: during.update(os.environ))
+    monkeypatch.setattr(ranks.dist, "new_group", lambda **_: None)
+    unsetenv = os.unsetenv
+    monkeypatch.setattr(os, "unsetenv", lambda name: (removed.append(name), unsetenv(name)))
+    ranks.join(store=ranks.dist.HashStore(), tp_rank=0, tp_size=2, device="cuda:0")
+    assert during["NCCL_SOCKET_IFNAME"] == during["GLOO_SOCKET_IFNAME"] == ranks.LOOPBACK
+    assert sorted(removed) == [b"GLOO_SOCKET_IFNAME", b"TORCH_NCCL_ASYNC_ERROR_HANDLING"]
+    assert dict(os.environ) == before
