@@ -22,7 +22,7 @@ ENGINE_OPTIONS = {
     "seed": 0,
     "load_format": "auto",
     "max_model_len": None,
-    "max_num_seqs": 256,
+    "max_num_seqs": None,  # 256, but for a small GPU: see tests/worker/test_small_gpus.py
     "max_num_batched_tokens": None,
     "block_size": 16,
     "num_kv_blocks": None,

@@ -46,6 +46,19 @@ QWEN3_06B = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
+QWEN25_15B = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 32768,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
 QWEN25_7B = {
     "model_type": "qwen2",
     "vocab_size": 152064,
@@ -82,6 +95,15 @@ needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("triton") is None, reason="Triton has wheels for Linux only"
 )
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc or POSIX signals")
+
+
+def gpu_gigabytes():
+    return torch.cuda.get_device_properties(0).total_memory / 1e9 if DEVICE == "cuda" else 0
+
+
+def is_a_large_gpu():
+    """As an H100 is. Any other gets less work in the benchmarks, and more time."""
+    return gpu_gigabytes() > 60
 
 
 def save_tokenizer(folder):

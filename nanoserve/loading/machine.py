@@ -20,6 +20,8 @@ from nanoserve.options.checks import check
 from nanoserve.options.engine_config import EngineConfig, log
 from nanoserve.refusals import BadValue
 
+SMALL_GPU = 9 * 2**30  # bytes. A GPU of 8 GB is below this, and one of 10 GB above.
+
 
 def open_model(options: EngineConfig) -> tuple[EngineConfig, ModelConfig, Tokenizer | None]:
     files = *CONFIG_FILES, ADAPTER_CONFIG, *TOKENIZER_FILES
@@ -39,11 +41,11 @@ def resolve(config: EngineConfig, model_config: ModelConfig) -> EngineConfig:
     backend = _resolve_backend(config.backend, device, dtype)
     if backend == "triton" and device != "cpu":
         _check_build_tools()
-    if config.max_model_len is not None:
+    if config.chosen_length is not None:
         name = "max_model_len, given the model's context and sliding window,"
-        check(name, config.max_model_len, int, (2, model_config.most_length))
+        check(name, config.chosen_length, int, (2, model_config.most_length))
     _check_tp_size(config.tensor_parallel_size, model_config)
-    return replace(config, device=device, dtype=dtype, backend=backend)
+    return _with_step_size(replace(config, device=device, dtype=dtype, backend=backend))
 
 
 def _resolve_device(device: str, tp_size: int) -> str:
@@ -136,6 +138,24 @@ def _resolve_backend(backend: str, device: str, dtype: str) -> str:
     if backend == "triton" and dtype == "bfloat16" and not _has_bfloat16(device):
         raise BadValue(f"Triton has no bfloat16 on {device}. Use dtype='float16' or 'auto'.")
     return backend
+
+
+def _with_step_size(config: EngineConfig) -> EngineConfig:
+    """A step's memory comes out of the cache's. Large steps would leave a small GPU no cache."""
+    most_seqs = 256
+    budget = config.token_budget
+    if _is_a_small_gpu(config.device):
+        most_seqs = 32
+        budget = min(budget, 2048)
+    return replace(
+        config,
+        max_num_seqs=config.max_num_seqs or most_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens or budget,
+    )
+
+
+def _is_a_small_gpu(device: str) -> bool:
+    return device != "cpu" and torch.cuda.get_device_properties(device).total_memory < SMALL_GPU
 
 
 def _check_tp_size(tp_size: int, model_config: ModelConfig) -> None:

@@ -12,6 +12,7 @@ from nanoserve.refusals import BadValue
 log = logging.getLogger("nanoserve")
 BACKENDS = "torch", "triton", "numba"
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+AS_MUCH_AS_FITS = -1  # as max_model_len
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -41,8 +42,8 @@ class EngineConfig(Options):
     dtype: str = option("auto", "float32 on a CPU", "auto", "float32", "float16", "bfloat16")
     seed: int = option(0, "where requests without a seed get theirs", *SEEDS)
     load_format: str = option("auto", "dummy makes up weights", "auto", "safetensors", "dummy")
-    max_model_len: int | None = option(None, "the most tokens in a prompt and its reply", 2, BIG)
-    max_num_seqs: int = option(256, "the most requests in a step", 1, 2**14)
+    max_model_len: int | None = option(None, "a prompt and its reply; -1: what fits", -1, BIG)
+    max_num_seqs: int | None = option(None, "the most requests in a step", 1, 2**14)
     max_num_batched_tokens: int | None = option(None, "a step's token budget", 1, 2**17)
     block_size: int = option(16, "tokens per block of the KV cache", 1, 1024)
     num_kv_blocks: int | None = option(None, "the cache's size, in place of measuring", 1, BIG)
@@ -71,8 +72,6 @@ class EngineConfig(Options):
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         self.device = str(self.device)
-        if self.max_model_len == -1:  # vLLM's way to ask for as much as fits
-            self.max_model_len = None
         super().__post_init__()
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             given = check("speculative_config", self.speculative_config, dict)
@@ -83,6 +82,11 @@ class EngineConfig(Options):
             raise BadValue("nanoserve has no quantization. Leave it out, or None.")
         if self.disable_log_stats is not True:
             raise BadValue("Nothing is logged. Leave disable_log_stats out, and call stats().")
+
+    @property
+    def chosen_length(self) -> int | None:
+        """`max_model_len`, if the user gave a number of tokens."""
+        return None if self.max_model_len == AS_MUCH_AS_FITS else self.max_model_len
 
     @property
     def num_drafts(self) -> int:

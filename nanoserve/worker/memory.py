@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.refusals import BadValue
 from nanoserve.worker import host_memory
 
@@ -25,6 +26,26 @@ def available(device: torch.device, share: float, used: int) -> int:
         return int(min(share * CPU_MEMORY, CPU_SHARE * host_memory.free_bytes(used)))
     free, total = torch.cuda.mem_get_info(device)
     return min(int(share * total) - used, free)  # a trainer may hold some of our share
+
+
+def ways_to_a_larger_cache(config: EngineConfig, used: int) -> str:
+    """For an error: why `available` gave no more, and which option gives back which memory."""
+    if config.num_kv_blocks is not None:
+        return "Raise num_kv_blocks."
+    share = config.gpu_memory_utilization
+    if config.device == "cpu":
+        allowed = share * CPU_MEMORY
+        others = f"the machine has {host_memory.free_bytes(used) / 2**20:,.0f} MiB free"
+    else:
+        free, total = torch.cuda.mem_get_info(config.device)
+        allowed = share * total
+        others = f"CUDA itself and other programs hold {(total - free - used) / 2**20:,.0f} MiB"
+    return (
+        f"gpu_memory_utilization={share:g} allows {allowed / 2**20:,.0f} MiB, and {others}. Raise "
+        "that option, or free some memory, as by close() on another LLM. A lower "
+        "max_num_batched_tokens shrinks the activations, a lower max_num_seqs the logits and "
+        "sampler, and a smaller model the weights."
+    )
 
 
 def peak_of(work: Callable[[], Any], device: torch.device) -> int:

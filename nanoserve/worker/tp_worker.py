@@ -26,7 +26,8 @@ class TpModelWorker:
         self.device = torch.device(config.device)
         self.runner = ModelRunner(config, model_config, tp_rank)
         self.threads = load_threads(config.backend, num_ranks=config.tensor_parallel_size)
-        self.max_model_len = config.max_model_len or model_config.max_length
+        self.max_model_len = config.chosen_length or model_config.max_length
+        assert config.max_num_seqs is not None  # `open_model` has settled it
         self.max_num_seqs = min(config.max_num_seqs, config.token_budget)  # each takes a token
         self.input_batch = InputBatch(
             max_num_seqs=self.max_num_seqs,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from nanoserve.options.engine_config import log
+from nanoserve.options.engine_config import AS_MUCH_AS_FITS, log
 from nanoserve.options.sampling_params import MAX_LOGPROBS
 from nanoserve.refusals import BadValue
 from nanoserve.runner import cuda_graphs, logprobs, lora
@@ -21,6 +21,7 @@ from nanoserve.worker.tp_worker import TpModelWorker
 # Two estimates: what the driver keeps for a graph, and what a GPU's allocator loses to rounding.
 BYTES_PER_GRAPH = 4 * 2**20
 ALLOCATOR_MARGIN = 384 * 2**20
+USEFUL_CONTEXT = 1024  # tokens. A shorter one would cut ordinary replies short.
 FULL_SIZE_ON_CPU = False  # tests and lectures set this, to see what a GPU would do
 
 
@@ -132,18 +133,27 @@ def size_cache(worker: TpModelWorker, model_peak: int, sampler_peak: int) -> Non
     }
     table = "\n".join(f"  {name:20}{size / 2**20:10,.1f} MiB" for name, size in sizes.items())
     table += f" = {num_tokens:,} tokens"
-    needed = config.max_model_len or 2  # a token of prompt and one of reply
+    needed = shortest_context(worker)
     if num_tokens < needed:
-        to_raise = "num_kv_blocks" if config.num_kv_blocks else "gpu_memory_utilization"
         raise BadValue(
-            f"The KV cache holds too little for a request of {needed:,} tokens. Lower "
-            f"max_model_len, max_num_seqs or max_num_batched_tokens, or raise {to_raise}, or "
-            f"free some memory, as by close() on another LLM.\n{table}"
+            f"The KV cache holds too little for a request of {needed:,} tokens.\n{table}\n"
+            f"{memory.ways_to_a_larger_cache(config, used=weight_bytes)} "
+            "To accept a shorter context, lower max_model_len, or set it to -1."
         )
     log.info("Memory on %s:\n%s", worker.device, table)
     worker.num_blocks = num_blocks
     # One request alone always fits, so preemption always makes progress.
     worker.max_model_len = min(worker.max_model_len, num_tokens)
+
+
+def shortest_context(worker: TpModelWorker) -> int:
+    """The fewest tokens that the cache has to hold for the engine to start."""
+    config = worker.config
+    if config.chosen_length is not None:
+        return config.chosen_length
+    if config.max_model_len == AS_MUCH_AS_FITS or config.num_kv_blocks is not None:
+        return 2  # the user takes what there is: at least a token of prompt, and one of reply
+    return min(USEFUL_CONTEXT, worker.max_model_len)
 
 
 def compile_kernels(worker: TpModelWorker) -> None:

@@ -237,7 +237,7 @@ def forward_on_meta(folder, monkeypatch):
 
     tiny.engine(folder, backend="triton")  # has Triton's interpreter started
     intercept_launches(monkeypatch, check_devices)
-    options = {"backend": "triton", "dtype": "bfloat16", "enable_lora": True}
+    options = {"backend": "triton", "dtype": "bfloat16", "enable_lora": True, "max_num_seqs": 2}
     worker = TpModelWorker(
         EngineConfig(folder, device="meta", **options), read_model_config(folder)
     )

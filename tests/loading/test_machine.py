@@ -22,6 +22,7 @@ def resolve(tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(total_memory=8e10))
 
     def resolve(major=9, checkpoint="bfloat16", **options):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 5))

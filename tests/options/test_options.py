@@ -33,7 +33,7 @@ BAD_OPTIONS = {
     "dtype": ["int8", None],
     "seed": [1.5],
     "load_format": ["pt"],
-    "max_model_len": [1, 513],
+    "max_model_len": [-2, 0, 1, 513],
     "max_num_seqs": [0, True],
     "max_num_batched_tokens": [-1],
     "block_size": [0],

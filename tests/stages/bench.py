@@ -36,10 +36,11 @@ def work(batch):
 
 
 class Bench:
-    def __init__(self, num_blocks=100, budget=100, caching=False, **options):
+    def __init__(self, num_blocks=100, budget=100, caching=False, max_num_seqs=256, **options):
         config = EngineConfig(
             "no model",
             block_size=BLOCK_SIZE,
+            max_num_seqs=max_num_seqs,
             max_num_batched_tokens=budget,
             enable_prefix_caching=caching,
             **options,

@@ -172,8 +172,8 @@ def test_num_kv_blocks_overrides_the_measurement(model):
 
 
 def test_one_request_always_fits(model):
-    """So worker.max_model_len is cut down to what the cache holds, if the user set none."""
-    worker = worker_with(model, max_model_len=None)
+    """So worker.max_model_len is cut down to what the cache holds. -1 asks for as much as fits."""
+    worker = worker_with(model, max_model_len=-1)
     size_cache(worker, 97 * BLOCK, 0)
     expect("worker.max_model_len", 3 * 16, worker.max_model_len)
 
@@ -185,7 +185,7 @@ def test_a_cache_that_is_just_large_enough(model):
     expect("worker.num_blocks", 1, worker.num_blocks)
 
 
-@pytest.mark.parametrize("max_model_len, peak", [(None, 500), (17, 99)])
+@pytest.mark.parametrize("max_model_len, peak", [(-1, 500), (None, 97), (17, 99)])
 def test_too_little_is_left(model, max_model_len, peak):
     """That is a ValueError, which names an option that the user can change."""
     worker = worker_with(model, max_model_len=max_model_len)

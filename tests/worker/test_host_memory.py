@@ -106,7 +106,7 @@ def test_an_engine_in_a_container(machine, folder):
         cache_bytes = llm.stats().total_blocks * llm.engine.worker.runner.block_bytes
     assert 590 * MIB < cache_bytes < 600 * MIB
     machine({f"{V2}/memory.max": 200 * MIB})
-    with pytest.raises(ValueError, match="holds too little.*free some memory"):
+    with pytest.raises(ValueError, match="(?s)holds too little.*free some memory"):
         tiny.engine(folder)
 
 
