@@ -4,6 +4,7 @@ python docs/examples/roofline.py --plot roofline.svg
 """
 
 import argparse
+import math
 import random
 import time
 from collections.abc import Callable
@@ -69,6 +70,7 @@ def describe_model(llm: LLM) -> Model:
 
 
 def measure_machine(llm: LLM) -> Machine:
+    """Call this while the engine sleeps, since a GPU's cache leaves no room for these tensors."""
     runner = llm.engine.worker.runner
     on_a_gpu = runner.device.type == "cuda"
     # Far larger than any cache of the processor's own, so that it has to come from memory.
@@ -91,6 +93,21 @@ def fastest_seconds(work: Callable[[], object]) -> float:
         work()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def sizes_that_fit(llm: LLM, prompt_length: int) -> list[int]:
+    """Those of BATCH_SIZES for which the cache has enough blocks."""
+    config = llm.engine.config
+    sizes = []
+    for size in BATCH_SIZES:
+        # The first request decodes while the others' prompts are computed, and while we measure.
+        prompt_steps = math.ceil(size * prompt_length / (config.token_budget - size))
+        longest = prompt_length + prompt_steps + 16
+        if size * math.ceil(longest / config.block_size) <= llm.stats().total_blocks:
+            sizes.append(size)
+    if not sizes:
+        raise ValueError("The cache cannot hold one request. Lower --prompt-length.")
+    return sizes
 
 
 class Batch:
@@ -169,14 +186,17 @@ def main() -> None:
     parser.add_argument("--plot", metavar="FILE", help="draw the table, as SVG or PNG")
     args = parser.parse_args()
 
-    with LLM(args.model, gpu_memory_utilization=0.8) as llm:  # leaves room for our own tensors
+    with LLM(args.model, max_num_seqs=BATCH_SIZES[0]) as llm:
         model = describe_model(llm)
+        llm.sleep()
         machine = measure_machine(llm)
+        llm.wake_up()
         print(f"{machine.bandwidth / 1e9:,.0f} GB/s and {machine.speed / 1e9:,.0f} GFLOP/s")
         print(model)
-        batch = Batch(llm, BATCH_SIZES[0], args.prompt_length)
+        sizes = sizes_that_fit(llm, args.prompt_length)
+        batch = Batch(llm, sizes[0], args.prompt_length)
         rows = []
-        for size in BATCH_SIZES:
+        for size in sizes:
             batch.shrink_to(size)
             rows.append(make_row(machine, model, batch, seconds=fastest_seconds(batch.step)))
 

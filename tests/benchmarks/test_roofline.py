@@ -17,14 +17,19 @@ def setting(model, toy, tmp_path_factory):
     if ON_GPU:
         model = tiny.save_config(tmp_path_factory.mktemp("shapes"), **tiny.QWEN3_06B)
         options, prompt_length = {"load_format": "dummy"}, 256
-    with LLM(model, gpu_memory_utilization=0.8, **options) as llm:
-        batch = roofline.Batch(llm, roofline.BATCH_SIZES[0], prompt_length)
-        yield roofline.measure_machine(llm), roofline.describe_model(llm), batch
+    with LLM(model, max_num_seqs=roofline.BATCH_SIZES[0], **options) as llm:
+        llm.sleep()
+        machine = roofline.measure_machine(llm)
+        llm.wake_up()
+        largest = roofline.sizes_that_fit(llm, prompt_length)[0]
+        yield machine, roofline.describe_model(llm), roofline.Batch(llm, largest, prompt_length)
 
 
 @pytest.mark.parametrize("size", roofline.BATCH_SIZES)
 def test_decode_step(benchmark, setting, size):
     machine, model, batch = setting
+    if size > batch.size:
+        pytest.skip("the cache cannot hold so many requests")
     rates = f"{machine.bandwidth / 1e9:,.0f} GB/s and {machine.speed / 1e9:,.0f} GFLOP/s"
     benchmark.group = f"roofline: batch, at {rates}"
     batch.shrink_to(size)

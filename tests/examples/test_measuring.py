@@ -63,6 +63,17 @@ def test_a_batch_that_cannot_fit_is_refused(model):
         roofline.Batch(llm, size=16, prompt_length=30)
 
 
+@pytest.mark.parametrize("num_kv_blocks, largest", [(12, 4), (40, 8), (767, 128), (768, 256)])
+def test_the_sizes_follow_the_cache_and_none_is_preempted(model, num_kv_blocks, largest):
+    with LLM(model, device="cpu", num_kv_blocks=num_kv_blocks) as llm:
+        sizes = roofline.sizes_that_fit(llm, prompt_length=16)
+        assert sizes[0] == largest and sizes[-1] == 1
+        batch = roofline.Batch(llm, largest, prompt_length=16)
+        for size in sizes:
+            batch.shrink_to(size)
+            assert [batch.step() for _ in range(7)] == [size] * 7
+
+
 def test_arrivals_are_poisson():
     """Exponential gaps have a standard deviation equal to their mean."""
     gaps = np.diff([user.arrival for user in latency.make_users(count=2000, rate=4)])
