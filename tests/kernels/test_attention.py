@@ -5,14 +5,18 @@ import torch
 
 from nanoserve.kernels.backend import LONGEST_DECODE
 from tests.kernels import oracles
-from tests.tiny import DEVICE
+from tests.tiny import DEVICE, GPU_MODELS
 
 pytestmark = pytest.mark.gpu
 MIXED = [(37, 37), (1, 70), (5, 23), (19, 150), (1, 1)]  # (queries, context) for each sequence
 
 
-def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_size=16):
-    """Sequences scattered over a cache in which every other slot holds NaN."""
+def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_size=16, spread=1):
+    """Sequences scattered over a cache in which every other slot holds NaN.
+
+    `spread` is the scores' standard deviation. At 1, a long context's result is nearly the mean of
+    its values, which is as near to 0 as the tolerance of bf16 is.
+    """
     counts = [-(-length // block_size) for _, length in lengths]
     like = torch.empty(0, dtype=dtype, device=DEVICE)
     keys, values = kernels.new_cache((sum(counts) + 2, block_size, kv_heads, head_dim), like)
@@ -22,8 +26,8 @@ def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_
     queries, expected = [], []
     for seq, (count, length) in enumerate(lengths):
         table[seq, : counts[seq]] = blocks[seq]
-        q = torch.randn(count, heads, head_dim).to(like)
-        k, v = torch.randn(2, length, kv_heads, head_dim).to(like)
+        q = (spread * torch.randn(count, heads, head_dim, device=DEVICE)).to(like)
+        k, v = torch.randn(2, length, kv_heads, head_dim, device=DEVICE).to(like)
         positions = torch.arange(length, device=DEVICE)
         where = blocks[seq][positions // block_size], positions % block_size
         keys[where], values[where] = k, v
@@ -73,6 +77,32 @@ def test_decode_and_drafts_with_and_without_split_kv(kernels, dtype, processors,
     if kernels.name == "triton":
         splits = plan.launches[0].tile_starts.diff().tolist()
         assert splits == {1: [2, 1, 1], 8: [15, 2, 1], 132: [16, 3, 1]}[processors]
+
+
+@pytest.mark.parametrize("turns", [2, 6])
+def test_a_decodes_loop_past_its_first_turn(kernels, dtype, turns, monkeypatch):
+    """In 16 bits the loop has five stages, so its sixth turn uses the first one's buffers again."""
+    monkeypatch.setattr("nanoserve.kernels.attention_plan.describe_chip", lambda _: (9, 1))
+    length = 64 * turns - 1
+    plan = check(kernels, [(1, length)], dtype, heads=8, kv_heads=4, head_dim=128, spread=4)
+    if kernels.name == "triton" and dtype != torch.float32:
+        (launch,) = plan.launches
+        assert (launch.num_stages, plan.tile_columns) == (5, 64)
+        assert launch.tile_starts.tolist() == [0, 1]  # so one program walks the whole context
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="would take the interpreter an hour")
+@pytest.mark.parametrize("kernels", ["triton"], indirect=True)
+@pytest.mark.parametrize("model", GPU_MODELS)
+@pytest.mark.parametrize("num_decodes", [1, 64])
+def test_real_heads_at_real_lengths(kernels, model, num_decodes):
+    """Decodes of about 2,000 tokens, with up to four drafts, beside a prompt."""
+    lengths = [(1 + i % 5, 1900 + 3 * i) for i in range(num_decodes)] + [(2048, 2048)]
+    has_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float16
+    heads = GPU_MODELS[model]["num_attention_heads"]
+    kv_heads = GPU_MODELS[model]["num_key_value_heads"]
+    check(kernels, lengths, dtype, heads=heads, kv_heads=kv_heads, head_dim=128, spread=4)
 
 
 @pytest.mark.parametrize("group, rows", [(4, 32), (7, 64)])
