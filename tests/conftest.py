@@ -33,9 +33,6 @@ def pytest_addoption(parser):
     add("--stress", type=int, default=150, help="requests in the stress test")
     add("--toy", action="store_true", help="run the benchmarks at a size that measures nothing")
     add("--model", default=tiny.SMOLLM2, help="the model for the CPU benchmarks")
-    add(
-        "--gpu-results", default="gpu-results.jsonl", help="where -m gpu writes each result at once"
-    )
     add("--lab-results", metavar="FILE", help="write the labs' results as JSON")
 
 

@@ -19,6 +19,7 @@ WORKLOADS = {
     "batch": (32, (16, 192), (16, 128), 0),
     "prefix": (16, (16, 16), (16, 16), 512),
     "gpu": (256, (100, 1024), (100, 1024), 0),
+    "gpu_short": (64, (100, 1024), (25, 256), 0),
 }
 SEEDS = count(1)  # every round has new tokens, so that no round finds an earlier one's in the cache
 _installed = []

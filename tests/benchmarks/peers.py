@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import time
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -67,24 +68,45 @@ def transformers(model):
     return partial(padded_generate, tiny.reference(model))
 
 
-def padded_generate(model, work, stamp, batch_size=256):
-    """`generate` on left-padded batches, which is what a user writes first."""
-    answers = []
-    for first in range(0, len(work), batch_size):
-        prompts, lengths = zip(*work[first : first + batch_size])
-        rows = [torch.tensor(prompt) for prompt in prompts]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, True, 0, "left").to(model.device)
-        rows = model.generate(
-            ids,
-            attention_mask=ids != 0,
-            do_sample=False,
-            pad_token_id=0,
-            eos_token_id=-1,  # so that nothing ends a reply, and no token is banned
-            max_new_tokens=max(lengths),
-            logits_processor=[lambda _, scores: stamp() or scores],
-        )[:, ids.shape[1] :]
-        answers += [row[:length] for row, length in zip(rows.tolist(), lengths)]
-    return answers
+def padded_generate(model, work, stamp):
+    """`generate` on a left-padded batch, which is what a user writes first."""
+    prompts, lengths = zip(*work)
+    rows = [torch.tensor(prompt) for prompt in prompts]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, True, 0, "left").to(model.device)
+    rows = model.generate(
+        ids,
+        attention_mask=ids != 0,
+        do_sample=False,
+        pad_token_id=0,
+        eos_token_id=-1,  # so that nothing ends a reply, and no token is banned
+        max_new_tokens=max(lengths),
+        logits_processor=[lambda _, scores: stamp() or scores],
+    )[:, ids.shape[1] :]
+    return [row[:length] for row, length in zip(rows.tolist(), lengths)]
+
+
+@contextmanager
+def continuous_batching(model, **settings):
+    """transformers' own scheduler and paged cache. They run in a thread of their own."""
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    def run(work):
+        ids = [manager.add_request(prompt, max_new_tokens=length) for prompt, length in work]
+        answers = {}
+        while len(answers) < len(ids):
+            result = manager.get_result(timeout=1)
+            if result is None:
+                assert manager.is_running(), "transformers' thread has stopped"
+            else:
+                assert result.error is None, result.error
+                answers[result.request_id] = result.generated_tokens
+        return [answers[request_id] for request_id in ids]
+
+    with model.continuous_batching_context_manager(
+        generation_config=GenerationConfig(do_sample=False, eos_token_id=-1),
+        continuous_batching_config=ContinuousBatchingConfig(**settings),
+    ) as manager:
+        yield run
 
 
 def openvino(gguf, precision):

@@ -3,6 +3,7 @@
 With --toy, the model is tiny and interpreted.
 """
 
+import gc
 import time
 from functools import partial
 from itertools import cycle
@@ -15,10 +16,12 @@ from nanoserve import LLM
 from nanoserve.scheduler.ngram import NgramProposer
 from tests import tiny
 from tests.benchmarks import harness, peers
+from tests.gpu import weights
 
 pytestmark = [pytest.mark.gpu, tiny.needs_triton]
 ON_GPU = tiny.DEVICE == "cuda"
 TOY = {"vocab_size": 10_000, "max_position_embeddings": 4096}
+REQUESTS_ON_A_SMALLER_GPU = {"single": 1, "gpu": 32, "gpu_short": 16}
 
 
 @pytest.fixture
@@ -28,11 +31,26 @@ def shapes(tmp_path, toy):
     return tiny.save_config(tmp_path, **TOY if toy else tiny.QWEN3_06B)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def weights_from_the_device():
+    with pytest.MonkeyPatch.context() as patch:
+        weights.make_up_on(tiny.DEVICE, patch)
+        yield
+
+
 @pytest.fixture
-def work(toy):
-    """A small GPU gets an eighth of the requests, or transformers would take an hour."""
-    small = ON_GPU and torch.cuda.mem_get_info()[1] < 60e9
-    return harness.workload("gpu", toy, seed=0)[: 32 if small else None]
+def workload(benchmark, toy):
+    """workload(name, arm) gives the requests, and names the benchmark after them."""
+
+    def workload(name, arm, model="Qwen3-0.6B"):
+        work = harness.workload(name, toy, seed=0)
+        if not tiny.is_a_large_gpu():
+            work = work[: REQUESTS_ON_A_SMALLER_GPU[name]]
+        benchmark.group = f"gpu: `{name}` in {model}'s shapes"
+        benchmark.extra_info |= {"arm": arm, "requests": len(work)}
+        return work
+
+    return workload
 
 
 def wait():
@@ -57,12 +75,6 @@ def engine(shapes, **options):
     return LLM(shapes, backend="triton", load_format="dummy", max_model_len=4096, **options)
 
 
-def report(benchmark, arm, work, figures):
-    benchmark.group = f"gpu: {len(work)} requests of `gpu`"
-    peak = torch.cuda.max_memory_allocated() / 2**20 if ON_GPU else None
-    benchmark.extra_info |= {"arm": arm, "peak MiB": peak} | figures
-
-
 def least_bytes(llm, work):
     """What must move: the weights for each step, and each decode's whole context."""
     runner = llm.engine.worker.runner
@@ -81,21 +93,24 @@ def against_the_ceiling(benchmark, llm, work, bandwidth):
     return figures | {"TB moved": moved / 1e12, "% of ceiling": 100 * share}
 
 
-@pytest.mark.parametrize("arm", ["nanoserve", "nanoserve, eager"])
-def test_nanoserve(benchmark, shapes, work, arm):
-    """The goals on an H100: 65% of the bandwidth ceiling, and 5 times transformers."""
-    bandwidth = copy_bandwidth()
-    with engine(shapes, enforce_eager="eager" in arm) as llm:
-        figures = against_the_ceiling(benchmark, llm, work, bandwidth)
-    report(benchmark, arm, work, figures)
+@pytest.mark.parametrize("name", ["gpu", "gpu_short"])
+def test_nanoserve(benchmark, shapes, workload, name):
+    """tests/gpu/goals.py has the goals, for this file and for the kernels."""
+    work, bandwidth = workload(name, "nanoserve"), copy_bandwidth()
+    with engine(shapes) as llm:
+        benchmark.extra_info |= against_the_ceiling(benchmark, llm, work, bandwidth)
+
+
+def test_without_graphs(benchmark, shapes, workload):
+    work = workload("gpu_short", "nanoserve, eager")
+    with engine(shapes, enforce_eager=True) as llm:
+        benchmark.extra_info |= benchmark.pedantic(harness.generate, (llm, work))
 
 
 @pytest.mark.parametrize("arm", ["speculative", "plain"])
 def test_speculation_at_batch_1(measure, shapes, toy, monkeypatch, arm):
-    """The goal on an H100: speculation wins.
-
-    Made-up weights cannot edit a program. So this model always says 7, and its drafts are right as
-    often as the real model's are on the editing workload, which gives 3.5 tokens a step.
+    """Made-up weights cannot edit a program. So this model always says 7, and its drafts are right
+    as often as the real model's are on the editing workload, which gives 3.5 tokens a step.
     """
     drafts = cycle([[7, 7, 9, 9], [7, 7, 7, 9]])
     monkeypatch.setattr(NgramProposer, "propose", lambda self, ids: next(drafts))
@@ -113,21 +128,40 @@ def without_cudnn():
         yield
 
 
-def test_transformers(benchmark, shapes, work, without_cudnn):
+@pytest.fixture
+def their_model(shapes, without_cudnn):
     transformers = pytest.importorskip("transformers")
     modern = ON_GPU and torch.cuda.get_device_capability() >= (8, 0)
     with torch.device(tiny.DEVICE):
         config = transformers.AutoConfig.from_pretrained(shapes)
         dtype = torch.bfloat16 if modern else torch.float16
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    batch_size = max(1, len(work) // 2)  # the whole workload's padded cache would not fit
-    generate = partial(peers.padded_generate, model, batch_size=batch_size)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def test_transformers_with_padding(benchmark, their_model, workload):
+    work = workload("gpu_short", "transformers, padded")
+    generate = partial(peers.padded_generate, their_model)
     peers.timed(generate, [([11, 12], 4)])
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
     figures, _ = benchmark.pedantic(peers.timed, (generate, work))
     del figures["peak MiB"]  # the host's
-    report(benchmark, "transformers", work, figures)
+    benchmark.extra_info |= figures
+
+
+def test_transformers_with_continuous_batching(benchmark, their_model, workload):
+    if not hasattr(pytest.importorskip("transformers"), "ContinuousBatchingConfig"):
+        pytest.skip("needs a newer transformers")
+    work = workload("gpu_short", "transformers, continuous")
+    settings = {} if ON_GPU else {"num_blocks": 16, "max_batch_tokens": 64}
+    if ON_GPU:
+        gc.collect()
+        torch.cuda.empty_cache()  # it sizes its cache from what is free
+    with peers.continuous_batching(their_model, **settings) as generate:
+        generate([([11, 12], 4)])
+        answers = benchmark.pedantic(generate, (work,))
+        attention = their_model.config._attn_implementation  # FlashAttention, if it finds that
+    assert [len(answer) for answer in answers] == [length for _, length in work]
+    rate = sum(map(len, answers)) / benchmark.stats.stats.min
+    benchmark.extra_info |= {"tokens/s": rate, "attention": attention}
 
 
 @pytest.mark.parametrize("arm", ["level 1", "a new LLM"])
@@ -147,7 +181,7 @@ def test_sleep(measure, shapes, arm):
 
 @pytest.fixture(scope="class")
 def an_8b_model(tmp_path_factory, toy):
-    if not toy and not (ON_GPU and torch.cuda.mem_get_info()[1] > 22e9):
+    if not toy and tiny.gpu_gigabytes() < 22:
         pytest.skip("needs a GPU of 24 GB, or --toy")
     shapes = tiny.save_config(tmp_path_factory.mktemp("8b"), **TOY if toy else tiny.LLAMA3_8B)
     bandwidth = copy_bandwidth()  # before the cache takes the memory
@@ -156,13 +190,11 @@ def an_8b_model(tmp_path_factory, toy):
 
 
 class TestAn8BModel:
-    """Both arms share one engine, since it takes a while to make up 16 GB of weights."""
+    """Both arms share one engine."""
 
     @pytest.mark.parametrize("name", ["single", "gpu"])
-    def test_workload(self, benchmark, an_8b_model, work, toy, name):
+    def test_workload(self, benchmark, an_8b_model, workload, name):
         llm, bandwidth = an_8b_model
-        if name == "single":
-            work = harness.workload("single", toy, seed=1)
-        figures = against_the_ceiling(benchmark, llm, work, bandwidth)
-        benchmark.group = "gpu: Llama-3-8B's shapes"
-        benchmark.extra_info |= {"arm": f"{len(work)} of `{name}`"} | figures
+        llm.reset_prefix_cache()
+        work = workload(name, "nanoserve", model="Llama-3-8B")
+        benchmark.extra_info |= against_the_ceiling(benchmark, llm, work, bandwidth)

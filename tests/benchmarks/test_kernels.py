@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nanoserve.kernels.backend import LONGEST_DECODE
 from nanoserve.kernels.backend_threads import load_threads
 from tests.kernels.backends import named_backend
-from tests.tiny import DEVICE, LLAMA3_8B
+from tests.tiny import DEVICE, LLAMA3_8B, is_a_large_gpu
 
 pytestmark = pytest.mark.gpu
 ON_GPU = DEVICE == "cuda"
@@ -84,8 +84,8 @@ def paged(kernels, query_len, lengths, heads=HEADS):
 
 @pytest.mark.parametrize("arm", [*OURS, "SDPA on a padded copy", "a plain copy"])
 def test_decode_attention(kernels, time_it, size, arm):
-    """The goal on an H100: 85% of the copy's GB/s."""
-    lengths = [size(20, 900, 900) + i * 37 % size(9, 200, 200) for i in range(size(2, 32, 256))]
+    num_seqs = size(2, 32, 256 if is_a_large_gpu() else 64)
+    lengths = [size(20, 900, 900) + i * 37 % size(9, 200, 200) for i in range(num_seqs)]
     query, keys, values, plan, table = paged(kernels, 1, lengths)
     group = f"decode attention, {len(lengths)} sequences of about 1,000 tokens"
     if arm == "a plain copy":
@@ -119,7 +119,6 @@ def test_a_long_decode_in_an_8b_model(kernels, time_it, toy, case):
 
 @pytest.mark.parametrize("arm", [*OURS, "SDPA's FlashAttention"])
 def test_prefill_attention(kernels, time_it, size, arm):
-    """The goal on an H100: 0.9 times FlashAttention's speed."""
     length = size(20, 1024, 4096)
     query, keys, values, plan, _ = paged(kernels, length, [length])
     q, (k, v) = query.transpose(0, 1)[None], randn(2, 1, KV_HEADS, length, HEAD_DIM)
@@ -136,7 +135,6 @@ def test_prefill_attention(kernels, time_it, size, arm):
 
 @pytest.mark.parametrize("arm", [*OURS, "one sort of all rows"])
 def test_sampling(kernels, time_it, size, arm):
-    """The goal on an H100: 10 times the speed of one sort of all rows."""
     rows, vocab_size = size(2, 32, 128), size(500, 151_936, 151_936)
     logits = (randn(rows, vocab_size) * 3).float()
     settings = [torch.full((rows,), value, device=DEVICE) for value in (0.8, 0.0, 50, 0.9)]

@@ -51,4 +51,6 @@ def test_it_goes_from_the_install_to_a_picture(tmp_path, monkeypatch):
     printed = "".join(output.get("text", "") for output in outputs)
     assert list(tmp_path.glob("venv/lib/*/site-packages/nanoserve-*")), printed
     assert "Paris" in printed and "Right: all 8 numbers agree" in printed, printed
-    assert "program 0" in outputs[-1]["data"]["image/svg+xml"]
+    (picture,) = [output["data"] for output in outputs if "data" in output]
+    assert "program 0" in picture["image/svg+xml"]
+    assert ("nanoserve's GPU check" if tiny.DEVICE == "cuda" else "has no GPU") in printed

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from nanoserve.runner.cuda_graphs import DecodeGraphs
 from nanoserve.worker import memory
 from tests import tiny
 
@@ -61,3 +62,16 @@ def machine(request, monkeypatch):
     use_tapes(monkeypatch)
     gc.collect()
     return StandIn()
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The longest query of each step that is replayed."""
+    replays, replay = [], DecodeGraphs.replay
+
+    def note(graphs, batch):
+        replays.append(batch.max_query_len)
+        return replay(graphs, batch)
+
+    monkeypatch.setattr(DecodeGraphs, "replay", note)
+    return replays

@@ -1,4 +1,4 @@
-"""What only a GPU can show. Needs no network and no model files.
+"""The engine's features, in what only a GPU can show. Needs no network and no model files.
 
 Every test here also runs on a CPU, with --toy, so that only the GPU's own behaviour is untried.
 """
@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from nanoserve import SamplingParams
-from nanoserve.runner.cuda_graphs import DecodeGraphs
 from nanoserve.scheduler.ngram import NgramProposer
 from nanoserve.worker import warmup
 from tests import tiny
@@ -35,19 +34,6 @@ def logits(machine, folder, lora=None, **options):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """The longest query of each step that is replayed."""
-    replays, replay = [], DecodeGraphs.replay
-
-    def note(graphs, batch):
-        replays.append(batch.max_query_len)
-        return replay(graphs, batch)
-
-    monkeypatch.setattr(DecodeGraphs, "replay", note)
-    return replays
 
 
 @pytest.fixture

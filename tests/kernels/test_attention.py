@@ -36,9 +36,10 @@ def paged_case(kernels, lengths, dtype, heads=6, kv_heads=2, head_dim=64, block_
     query_lens, seq_lens = torch.tensor(lengths, device=DEVICE).T
     starts = torch.cat([query_lens[:1] * 0, query_lens.cumsum(0)]).int()
     query = torch.cat(queries)
-    num_prompts = int((query_lens > LONGEST_DECODE).sum())
+    num_prompts = sum(count > LONGEST_DECODE for count, _ in lengths)
+    max_query_len = max(count for count, _ in lengths)
     plan = kernels.plan_attention(
-        starts, seq_lens.int(), table, int(query_lens.max()), num_prompts, query.shape, keys
+        starts, seq_lens.int(), table, max_query_len, num_prompts, query.shape, keys
     )
     return (query, keys, values, plan), torch.cat(expected)
 
