@@ -44,7 +44,8 @@ def size(toy):
 @pytest.fixture
 def time_it(benchmark, measure, arm):
     def time_it(group, call, moved=None):
-        calls = 10 if ON_GPU else 1  # back to back, so that launching overlaps with running
+        # Back to back, so that launching overlaps with running. The reference is too slow for that.
+        calls = 10 if ON_GPU and arm != "reference" else 1
 
         def work():
             for _ in range(calls):

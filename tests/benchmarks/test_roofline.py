@@ -4,6 +4,7 @@ import pytest
 
 from nanoserve import LLM
 from tests import tiny
+from tests.gpu import weights
 
 roofline = tiny.example("roofline.py")
 pytestmark = pytest.mark.gpu
@@ -17,7 +18,10 @@ def setting(model, toy, tmp_path_factory):
     if ON_GPU:
         model = tiny.save_config(tmp_path_factory.mktemp("shapes"), **tiny.QWEN3_06B)
         options, prompt_length = {"load_format": "dummy"}, 256
-    with LLM(model, max_num_seqs=roofline.BATCH_SIZES[0], **options) as llm:
+    with pytest.MonkeyPatch.context() as patch:
+        weights.make_up_on(tiny.DEVICE, patch)
+        llm = LLM(model, max_num_seqs=roofline.BATCH_SIZES[0], **options)
+    with llm:
         llm.sleep()
         machine = roofline.measure_machine(llm)
         llm.wake_up()

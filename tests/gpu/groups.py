@@ -12,7 +12,7 @@ MINUTES = 9  # that the whole command gets on an H100
 class Group:
     name: str
     pattern: str  # a test belongs to the first group whose pattern is in its id
-    limit: int  # seconds on an H100: about three times what docs/gpu.md expects
+    limit: int  # seconds on an H100: at least twice what docs/gpu.md expects
     is_short: bool = False  # it is also in the short form
 
 
@@ -30,12 +30,12 @@ GROUPS = [
     *PART_GROUPS.values(),
     Group("speed: end to end", "test_gpu.py::test_(nanoserve|speculation)", 90, is_short=True),
     Group("speed: kernels", KERNELS_WITH_GOALS, 50, is_short=True),
-    Group("speed: transformers", "test_gpu.py::test_transformers", 120),
-    Group("values: attention", "kernels/test_attention.py", 150),
-    Group("values: other kernels", "kernels/test_(layers|sampling).py", 110),
-    Group("the engine's features", "test_on_a_gpu.py", 200),
-    Group("speed: an 8B model", "test_gpu.py::TestAn8BModel", 120),
-    Group("speed: the rest", "benchmarks/", 110),
+    Group("speed: transformers", "test_gpu.py::test_transformers", 130),
+    Group("speed: an 8B model", "test_gpu.py::TestAn8BModel", 110),
+    Group("values: attention", "kernels/test_attention.py", 180),
+    Group("values: other kernels", "kernels/test_(layers|sampling).py", 100),
+    Group("the engine's features", "test_on_a_gpu.py", 150),
+    Group("speed: the rest", "benchmarks/", 100),
     Group("the ladder, and any other test", "", 120),
 ]
 

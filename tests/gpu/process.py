@@ -28,7 +28,10 @@ class GroupProcess:
         command += [f"--model={config.getoption('--model')}"]
         if config.getoption("--toy"):
             command.append("--toy")
-        env = os.environ | {"PYTEST_ADDOPTS": ""}  # those were for the command itself
+        env = os.environ | {
+            "PYTEST_ADDOPTS": "",  # those were for the command itself
+            "HF_HUB_OFFLINE": "1",  # or transformers might wait for a download of kernels
+        }
         with open(folder / LOG, "a", encoding="utf-8") as log:
             self.process = subprocess.Popen(
                 command, cwd=config.rootpath, env=env, stdout=log, stderr=log

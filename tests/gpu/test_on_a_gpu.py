@@ -10,6 +10,7 @@ from nanoserve import SamplingParams
 from nanoserve.scheduler.ngram import NgramProposer
 from nanoserve.worker import warmup
 from tests import tiny
+from tests.gpu import weights
 
 pytestmark = [pytest.mark.gpu, tiny.needs_triton]
 PROMPTS = [tiny.prompt(5 + 17 * i, i) for i in range(12)]
@@ -37,7 +38,8 @@ def assert_same(actual, expected):
 
 
 @pytest.fixture
-def dummy(machine, tmp_path):
+def dummy(machine, tmp_path, monkeypatch):
+    weights.make_up_on(machine.device, monkeypatch)
     return tiny.save_config(tmp_path, **machine.shape)
 
 

@@ -72,8 +72,9 @@ def test_the_top_k_may_all_share_one_lane(kernels):
 @pytest.mark.parametrize("settings", SETTINGS[:5], ids=str)
 @pytest.mark.slow
 def test_frequencies_match_the_exact_distribution(kernels, settings):
-    interpreted = DEVICE == "cpu" and kernels.name == "triton"
-    count, logits = 120 if interpreted else 8000, torch.randn(12)
+    # The interpreter is slow, and on a GPU the reference waits for the device in every row.
+    count = {("triton", "cpu"): 120, ("torch", "cuda"): 1000}.get((kernels.name, DEVICE), 8000)
+    logits = torch.randn(12)
     p = oracles.distribution(logits, **settings)
     # Half vary the seed and half the position, as a batch and a single reply do.
     keys = keys_for(range(count // 2))
