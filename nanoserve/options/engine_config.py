@@ -42,7 +42,7 @@ class EngineConfig(Options):
     dtype: str = option("auto", "float32 on a CPU", "auto", "float32", "float16", "bfloat16")
     seed: int = option(0, "where requests without a seed get theirs", *SEEDS)
     load_format: str = option("auto", "dummy makes up weights", "auto", "safetensors", "dummy")
-    max_model_len: int | None = option(None, "a prompt and its reply; -1: what fits", -1, BIG)
+    max_model_len: int | None = option(None, "tokens of prompt and reply; -1: what fits", -1, BIG)
     max_num_seqs: int | None = option(None, "the most requests in a step", 1, 2**14)
     max_num_batched_tokens: int | None = option(None, "a step's token budget", 1, 2**17)
     block_size: int = option(16, "tokens per block of the KV cache", 1, 1024)

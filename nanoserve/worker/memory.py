@@ -33,18 +33,17 @@ def ways_to_a_larger_cache(config: EngineConfig, used: int) -> str:
     if config.num_kv_blocks is not None:
         return "Raise num_kv_blocks."
     share = config.gpu_memory_utilization
-    if config.device == "cpu":
-        allowed = share * CPU_MEMORY
-        others = f"the machine has {host_memory.free_bytes(used) / 2**20:,.0f} MiB free"
-    else:
-        free, total = torch.cuda.mem_get_info(config.device)
-        allowed = share * total
-        others = f"CUDA itself and other programs hold {(total - free - used) / 2**20:,.0f} MiB"
+    device = torch.device(config.device)
+    held_back = available(device, share=1.0, used=used) - available(device, share, used)
+    advice = "Too little is free, so free some memory, as by close() on another LLM"
+    if held_back > 0:
+        advice = f"Raise gpu_memory_utilization, which holds back {held_back / 2**20:,.0f} MiB"
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        advice += f". CUDA and other programs hold {(total - free - used) / 2**20:,.0f} MiB"
     return (
-        f"gpu_memory_utilization={share:g} allows {allowed / 2**20:,.0f} MiB, and {others}. Raise "
-        "that option, or free some memory, as by close() on another LLM. A lower "
-        "max_num_batched_tokens shrinks the activations, a lower max_num_seqs the logits and "
-        "sampler, and a smaller model the weights."
+        f"{advice}. A lower max_num_batched_tokens shrinks the activations, a lower max_num_seqs "
+        "the logits and sampler, and a smaller model the weights."
     )
 
 

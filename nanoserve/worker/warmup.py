@@ -135,10 +135,11 @@ def size_cache(worker: TpModelWorker, model_peak: int, sampler_peak: int) -> Non
     table += f" = {num_tokens:,} tokens"
     needed = shortest_context(worker)
     if num_tokens < needed:
+        advice = memory.ways_to_a_larger_cache(config, used=weight_bytes)
+        if num_tokens >= 2:
+            advice += " To accept a shorter context, lower max_model_len, or set it to -1."
         raise BadValue(
-            f"The KV cache holds too little for a request of {needed:,} tokens.\n{table}\n"
-            f"{memory.ways_to_a_larger_cache(config, used=weight_bytes)} "
-            "To accept a shorter context, lower max_model_len, or set it to -1."
+            f"The KV cache holds too little for a request of {needed:,} tokens.\n{table}.\n{advice}"
         )
     log.info("Memory on %s:\n%s", worker.device, table)
     worker.num_blocks = num_blocks

@@ -44,8 +44,8 @@ def size(toy):
 @pytest.fixture
 def time_it(benchmark, measure, arm):
     def time_it(group, call, moved=None):
-        # Back to back, so that launching overlaps with running. The reference is too slow for that.
-        calls = 10 if ON_GPU and arm != "reference" else 1
+        calls = 10 if ON_GPU else 1  # back to back, so that launching overlaps with running
+        rounds = 2 if ON_GPU and arm == "reference" else 10  # its loops in Python take long
 
         def work():
             for _ in range(calls):
@@ -55,7 +55,7 @@ def time_it(benchmark, measure, arm):
 
         def time_a_call():
             work()
-            return measure(f"kernel: {group}", arm, work, rounds=10) / calls
+            return measure(f"kernel: {group}", arm, work, rounds=rounds) / calls
 
         with closing(load_threads(arm)) as threads:
             seconds = threads.call(time_a_call)

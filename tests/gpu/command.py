@@ -4,6 +4,8 @@ Time on a GPU is short, and a run may be cut off. So the most valuable tests go 
 result is written down as soon as it is known. This file only takes the command over from pytest.
 """
 
+import signal
+
 import pytest
 import torch
 
@@ -44,6 +46,8 @@ def pytest_sessionstart(session):
     if not 0 < minutes <= 24 * 60:
         raise pytest.UsageError(f"--gpu-minutes must be above 0 and at most 1440, not {minutes}.")
     config.stash[RUN] = Run(session, minutes)
+    config.pluginmanager.register(config.stash[RUN])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as after Ctrl-C, with a summary
 
 
 def why_there_is_no_gpu():

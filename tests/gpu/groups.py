@@ -17,9 +17,9 @@ class Group:
 
 
 WHOLE_ENGINE = Group("the whole engine", "::test_graphs_and_every_kernel", 110, is_short=True)
-# These run only once the whole engine has failed, when its kernels have been compiled already.
+# These run only once the whole engine has failed, so their kernels may be compiled already.
 PART_GROUPS = {
-    part: Group(f"without graphs: {part}", re.escape(f"::test_a_part[{part}]"), 45, is_short=True)
+    part: Group(f"without graphs: {part}", re.escape(f"::test_a_part[{part}]"), 60, is_short=True)
     for part in PARTS
 }
 KERNELS_WITH_GOALS = (

@@ -5,6 +5,7 @@ The GPU command loads it, and so does each group's process.
 
 import ctypes
 import os
+import signal
 
 import pytest
 
@@ -26,6 +27,17 @@ def pytest_sessionstart():
 
     if "a hang" in FAULTS:
         group_of("tests/kernels/test_layers.py").limit = SHORT_LIMIT
+    if "a slow first start" in FAULTS:
+        from tests.gpu.run import Run
+
+        run_process = Run.run_process
+
+        def with_no_time_at_first(run, group):
+            limit, group.limit = group.limit, group.limit if run.tallies else 0.01
+            run_process(run, group)
+            group.limit = limit
+
+        Run.run_process = with_no_time_at_first
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +46,13 @@ def faults(request, monkeypatch):
     from nanoserve.runner.cuda_graphs import DecodeGraphs
 
     if "a crash" in FAULTS and request.node.name == "test_any_block_size[torch-5]":
+        import transformers.modeling_utils  # noqa: F401, for its long list of extension modules
+
         crash()
     if "a hang" in FAULTS and request.node.name == "test_silu_and_mul[torch-fp32-1537]":
+        hang()
+    if "the command is ended" in FAULTS and request.node.name == "test_any_block_size[torch-5]":
+        os.kill(os.getppid(), signal.SIGTERM)
         hang()
     if "a crash in the norm" in FAULTS:
         monkeypatch.setattr(triton_backend, "add_rms_norm", crash)

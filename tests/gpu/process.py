@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,12 +10,13 @@ import time
 from contextlib import suppress
 
 from tests.gpu.child import EVENTS, JOB, LOG
+from tests.gpu.groups import PART_GROUPS
 
 GRACE = 3  # seconds past the limit, in which the process may still say where it hangs
 
 
 class GroupProcess:
-    def __init__(self, config, tests, limit, folder):
+    def __init__(self, config, group, tests, limit, folder):
         self.folder = folder
         self.limit = limit
         self.deadline = time.time() + limit
@@ -32,6 +34,8 @@ class GroupProcess:
             "PYTEST_ADDOPTS": "",  # those were for the command itself
             "HF_HUB_OFFLINE": "1",  # or transformers might wait for a download of kernels
         }
+        if group in PART_GROUPS.values():  # or a later call would report an illegal access
+            env["CUDA_LAUNCH_BLOCKING"] = "1"
         with open(folder / LOG, "a", encoding="utf-8") as log:
             self.process = subprocess.Popen(
                 command, cwd=config.rootpath, env=env, stdout=log, stderr=log
@@ -51,7 +55,7 @@ class GroupProcess:
     def close(self):
         self.process.kill()
         with suppress(subprocess.TimeoutExpired):  # a hung driver can hold even a killed process
-            self.process.wait(GRACE)
+            self.process.wait(15)
 
     def is_late(self):
         return time.time() >= self.deadline
@@ -65,9 +69,9 @@ class GroupProcess:
         return f"ended with status {status}"
 
     def last_output(self):
-        """A crash and a hang both leave a traceback there."""
+        """A crash and a hang both leave a traceback there, with the latest call first."""
         text = (self.folder / LOG).read_text(encoding="utf-8", errors="replace")
-        ours = [
-            line for line in text.splitlines() if "pytest/" not in line and "pluggy/" not in line
-        ]
-        return "\n".join(ours)[-2500:]
+        text = re.sub(r"(?m)^(.*/(_?pytest|pluggy)/|Extension modules:).*\n?", "", text)
+        if dump := re.search(r"(?s)(Fatal Python error|Timeout \().*", text):
+            return dump[0][:2500]
+        return text[-2500:]

@@ -1,21 +1,19 @@
-"""One run of the GPU command: group after group, with each result passed on to pytest."""
+"""One run of the GPU command: which group goes next, and for how long."""
 
-import json
 import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import NamedTuple
 
-import pytest
-
-from tests.gpu.diagnosis import diagnose
+from tests.gpu.diagnosis import WITHOUT_GRAPHS, diagnose
 from tests.gpu.groups import GROUPS, MINUTES, PART_GROUPS, WHOLE_ENGINE, group_of
 from tests.gpu.process import GRACE, GroupProcess
+from tests.gpu.results import NOT_RUN, Results
 
-NOT_RUN = "not run"
+RIGHT = "The whole engine, with graphs, gives the reference's values."
 
 
 class Tally(NamedTuple):
@@ -34,16 +32,20 @@ class NoAnswer(Exception):
     """A part of the engine could not be tried."""
 
 
+def as_on_a_clock(seconds):
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
 class Run:
     def __init__(self, session, minutes):
         self.session = session
         self.config = session.config
         self.minutes = minutes
         self.began = time.monotonic()
-        self.path = Path(self.config.getoption("--gpu-results"))
+        self.results = Results(self.config)
         self.items = defaultdict(list)  # by group
-        self.results = {}  # by test, as they are in that file
         self.tallies = {}  # by group
+        self.uncollected = []  # files
         self.verdict = "The whole engine's values were not checked."
 
     def elapsed(self):
@@ -53,72 +55,107 @@ class Run:
         return 60 * self.minutes - self.elapsed() - GRACE
 
     def say(self, text):
-        minutes, seconds = divmod(round(self.elapsed()), 60)
         terminal = self.config.pluginmanager.get_plugin("terminalreporter")
-        terminal.write_line(f"[{minutes}:{seconds:02}] {text}")
-        terminal.flush()
+        terminal.ensure_newline()
+        terminal.write(f"\n[{as_on_a_clock(self.elapsed())}] {text}\n", flush=True)
+
+    def pytest_collectreport(self, report):
+        """A file that cannot be imported fails the run, but the others still get their time."""
+        if report.failed:
+            self.uncollected.append(report.nodeid)
 
     def run(self):
         for item in self.session.items:
             self.items[group_of(item.nodeid)].append(item)
         if not self.items:
             return
-        try:
-            self.path.write_text("", encoding="utf-8")
-        except OSError as error:
-            raise pytest.UsageError(f"Choose another --gpu-results. {error}") from None
+        self.results.start_the_files()
         groups = [group for group in GROUPS if group in self.items]
-        if WHOLE_ENGINE in groups:  # which decides whether its parts are tried
-            groups = [group for group in groups if group not in PART_GROUPS.values()]
-        for group in groups:
-            self.run_group(group)
-            if group == WHOLE_ENGINE:
-                self.give_the_verdict()
-            if self.session.shouldfail:  # as -x asks
-                raise self.session.Failed(self.session.shouldfail)
-        if self.seconds_left() <= 0 and any(t.outcomes[NOT_RUN] for t in self.tallies.values()):
-            self.session.shouldfail = "The time ran out. Raise --gpu-minutes."
-            raise self.session.Failed(self.session.shouldfail)
+        try:
+            self.run_in_order(groups)
+        finally:  # after Ctrl-C too, so that the summary shows what is missing
+            for group in groups:
+                if group not in self.tallies and group not in PART_GROUPS.values():
+                    self.count(group)
+        if any(tally.outcomes[NOT_RUN] for tally in self.tallies.values()):
+            advice = " The time ran out. Raise --gpu-minutes." if self.seconds_left() <= 0 else ""
+            self.fail(f"Some tests were not run.{advice}")
+        if WHOLE_ENGINE in groups and self.tallies[WHOLE_ENGINE].outcomes["skipped"]:
+            self.fail("The whole engine was not checked.")
 
-    def give_the_verdict(self):
-        tally = self.tallies[WHOLE_ENGINE]
+    def fail(self, reason):
+        self.session.shouldfail = reason
+        raise self.session.Failed(reason)
+
+    def run_in_order(self, groups):
+        if WHOLE_ENGINE in groups:
+            self.check_the_whole_engine()
+            groups = [g for g in groups if g != WHOLE_ENGINE and g not in PART_GROUPS.values()]
+            if not self.verdict.startswith(RIGHT):  # then a speed is worth less than a clue
+                groups.sort(key=lambda group: not group.name.startswith("values"))
+        for group in groups:
+            if self.session.shouldfail:  # as -x asks
+                self.fail(self.session.shouldfail)
+            self.run_group(group)
+
+    def check_the_whole_engine(self):
+        tally = self.run_group(WHOLE_ENGINE)
         if tally.has_passed:
-            self.verdict = "The whole engine, with graphs, gives the reference's values."
+            self.verdict = RIGHT
         elif tally.outcomes["failed"]:
             self.verdict = "THE WHOLE ENGINE FAILS, so its speeds may mean nothing."
             self.say(self.verdict)
             with suppress(NoAnswer):
-                self.verdict += f" {diagnose(self.part_passes)}"
+                if self.results.any_timed_out() and self.was_only_slow():
+                    self.verdict = f"{RIGHT} That took a second try, as the first ran out of time."
+                else:
+                    self.verdict += f" {diagnose(self.part_passes)}"
+            if self.results.any_timed_out():
+                self.verdict += " A test ran out of time, so it hangs or is only very slow."
         self.say(self.verdict)
 
+    def was_only_slow(self):
+        """The first process reads the libraries from the disk, and compiles the kernels."""
+        if not self.part_passes(WITHOUT_GRAPHS):
+            return False
+        again = replace(WHOLE_ENGINE, name="the whole engine, again")
+        self.items[again] = self.items[WHOLE_ENGINE]
+        for item in self.items[again]:
+            del self.results.by_test[item.nodeid]
+        return self.passes(again)
+
     def part_passes(self, part):
-        group = PART_GROUPS[part]
+        return self.passes(PART_GROUPS[part])
+
+    def passes(self, group):
         if group not in self.items:  # -k has left it out
             raise NoAnswer
-        tally = self.run_group(group)
+        tally = self.tallies.get(group) or self.run_group(group)
         if not tally.has_passed and not tally.outcomes["failed"]:
             raise NoAnswer
         return tally.has_passed
 
     def run_group(self, group):
-        items = self.items[group]
         if self.seconds_left() > 0:
-            self.run_process(items, own_limit=group.limit * max(1, self.minutes / MINUTES))
-        for item in items:
-            if item.nodeid not in self.results:
-                self.record({"test": item.nodeid, "outcome": NOT_RUN, "seconds": 0})
-        outcomes = Counter(self.results[item.nodeid]["outcome"] for item in items)
+            self.run_process(group)
+        tally = self.count(group)
+        self.say(f"{group.name}: {tally}")
+        return tally
+
+    def count(self, group):
+        outcomes = Counter(map(self.results.outcome_of, self.items[group]))
         self.tallies[group] = Tally(outcomes, ended=self.elapsed())
-        self.say(f"{group.name}: {self.tallies[group]}")
         return self.tallies[group]
 
-    def run_process(self, items, own_limit):
+    def run_process(self, group):
+        own_limit = group.limit * max(1, self.minutes / MINUTES)
         limit = min(own_limit, self.seconds_left())
+        items = self.items[group]
         by_id = {item.nodeid: item for item in items}
         running = items[0]  # which takes the blame if the process does not get as far as a test
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-            closing(GroupProcess(self.config, list(by_id), limit, Path(folder))) as process,
+            closing(GroupProcess(self.config, group, list(by_id), limit, Path(folder))) as process,
         ):
             for event in process.events():
                 if "started" in event:
@@ -126,60 +163,10 @@ class Run:
                     running.ihook.pytest_runtest_logstart(
                         nodeid=running.nodeid, location=running.location
                     )
-                    continue
-                report = self.config.hook.pytest_report_from_serializable(
-                    config=self.config, data=event["report"]
-                )
-                self.take(report, event.get("benchmark"))
-                if report.when == "teardown":
+                elif self.results.take_event(event).when == "teardown":
+                    if running is items[-1]:  # a thread that is left over must not hold us up
+                        return
                     running = None
             was_hurried = limit < own_limit and process.is_late()  # which is no test's fault
             if running is not None and not was_hurried:
-                cause = f"The group's process {process.how_it_ended()}."
-                self.take(failure_of(running, f"{process.last_output()}\n{cause}"))
-
-    def take(self, report, benchmark=None):
-        if report.skipped and isinstance(report.longrepr, list):  # JSON has no tuples
-            report.longrepr = tuple(report.longrepr)
-        self.config.hook.pytest_runtest_logreport(report=report)
-        if report.passed and report.when != "call":
-            return
-        result = {"test": report.nodeid, "outcome": report.outcome, "seconds": report.duration}
-        if report.failed:
-            result["error"] = report.longreprtext[-3000:]
-            result["cause"] = cause_of(report)
-        if benchmark is not None:
-            result |= {"group": benchmark["group"], "fastest": benchmark["stats"]["min"]}
-            result |= benchmark["extra_info"]
-            hand_to_pytest_benchmark(self.config, benchmark)
-        self.record(result)
-
-    def record(self, result):
-        earlier = self.results.get(result["test"])
-        if earlier is None or earlier["outcome"] != "failed":  # the first failure is the cause
-            self.results[result["test"]] = result
-        with open(self.path, "a", encoding="utf-8") as file:
-            print(json.dumps(result), file=file)
-
-
-def failure_of(item, text):
-    return pytest.TestReport(
-        item.nodeid, item.location, keywords={}, outcome="failed", longrepr=text, when="call"
-    )
-
-
-def cause_of(report):
-    """One line: an exception's first, or else the report's last."""
-    if hasattr(report.longrepr, "reprcrash"):
-        return report.longrepr.reprcrash.message.splitlines()[0]
-    return report.longreprtext.splitlines()[-1]
-
-
-def hand_to_pytest_benchmark(config, saved):
-    """As though it had run here, so that its tables, saving and comparing all work."""
-    from pytest_benchmark.stats import Metadata
-
-    fixture = SimpleNamespace(**saved, cprofile_stats=None, has_error=False)
-    entry = Metadata(fixture, saved["stats"]["iterations"], saved["options"])
-    entry.stats.data = saved["stats"]["data"]
-    config._benchmarksession.benchmarks.append(entry)
+                self.results.take_an_early_end(running, process)

@@ -10,6 +10,7 @@ import torch
 import nanoserve
 from tests import tiny
 from tests.gpu.goals import SPEEDS
+from tests.gpu.run import as_on_a_clock
 
 MOST_FAILURES = 10
 
@@ -18,7 +19,10 @@ def write(run):
     parts = ["### nanoserve's GPU check", describe_device(), describe_software()]
     if run.config.getoption("--toy"):
         parts.append("This was a run at toy size, so its speeds mean nothing.")
-    parts += [f"**{run.verdict}**", groups(run.tallies), speeds(run.results), failures(run.results)]
+    parts.append(f"**{run.verdict}**")
+    parts += [f"{file} failed to import, so none of its tests ran." for file in run.uncollected]
+    results = run.results.by_test
+    parts += [groups(run.tallies), speeds(results), failures(results)]
     return "\n" + "\n\n".join(part for part in parts if part)
 
 
@@ -64,10 +68,9 @@ def table(heads, rows):
 
 
 def groups(tallies):
-    rows = []
-    for group, tally in tallies.items():
-        minutes, seconds = divmod(round(tally.ended), 60)
-        rows.append([group.name, str(tally), f"{minutes}:{seconds:02}"])
+    rows = [
+        [group.name, str(tally), as_on_a_clock(tally.ended)] for group, tally in tallies.items()
+    ]
     return table(["Group", "Tests", "Ended at"], rows)
 
 

@@ -102,11 +102,32 @@ def test_a_crash_and_a_hang_each_cost_their_own_group(command):
     ],
 )
 def test_the_same_run_finds_the_part_at_fault(command, fault, failed_parts, num_parts, verdict):
-    done, results = command("-k", "test_whole_engine", planted=fault)
+    others = "test_any_block_size[torch-1] or test_sampling[one"
+    done, results = command("-k", f"test_whole_engine or {others}", planted=fault)
+    assert list(results)[-2:] == [
+        "test_any_block_size[torch-1]",
+        "test_sampling[one sort of all rows]",
+    ]
     failed = [name for name, outcome in outcomes(results) if outcome != "passed"]
     assert failed == ["test_graphs_and_every_kernel", *(f"test_a_part[{p}]" for p in failed_parts)]
-    assert len(results) == 1 + num_parts
+    assert len(results) == 1 + num_parts + 2
     assert done.returncode == 1 and verdict in summary_in(done)
+
+
+@slow
+@tiny.needs_triton
+def test_a_slow_first_start_is_not_blamed_on_the_graphs(command):
+    done, _ = command("-k", "test_whole_engine", planted="a slow first start")
+    assert "gives the reference's values. That took a second try" in summary_in(done)
+    assert "| the whole engine | 1 failed |" in summary_in(done) and done.returncode == 1
+
+
+@slow
+@tiny.needs_triton
+def test_a_run_that_is_ended_from_outside_still_has_its_summary(command):
+    chosen = "torch and (block_size or (silu and fp32))"
+    done, _ = command("-k", chosen, planted="the command is ended")
+    assert "| values: other kernels | 2 not run |" in summary_in(done) and done.returncode == 2
 
 
 @pytest.mark.parametrize(
@@ -120,6 +141,13 @@ def test_the_same_run_finds_the_part_at_fault(command, fault, failed_parts, num_
 )
 def test_the_other_diagnoses(failing, verdict):
     assert verdict in diagnose(lambda part: part not in [WITHOUT_GRAPHS, *failing])
+
+
+@slow
+def test_a_file_that_cannot_be_written_is_refused_at_once(tmp_path):
+    flags = "--toy", "--gpu-results", tmp_path / "r", "--benchmark-json", tmp_path / "no/gpu.json"
+    done = tiny.python(*COMMAND, *flags, cwd=tiny.ROOT, check=False)
+    assert done.returncode == 4 and "Choose another file" in done.stderr
 
 
 @slow

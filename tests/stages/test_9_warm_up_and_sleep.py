@@ -194,7 +194,8 @@ def test_too_little_is_left(model, max_model_len, peak):
         size_cache(worker, peak * BLOCK, 0)
     except ValueError as error:
         got = f"ValueError: {error}"
-    require("max_model_len" in got, "the error", "a ValueError that names max_model_len", got)
+    is_named = "max_model_len" in got or "max_num_seqs" in got
+    require(is_named, "the error", "a ValueError that names max_model_len or max_num_seqs", got)
 
 
 def test_the_sizes_are_logged(model, caplog):

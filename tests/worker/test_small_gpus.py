@@ -64,7 +64,8 @@ def test_with_large_steps_it_is_refused_and_the_error_says_what_took_the_memory(
     assert 3350 < sizes["weights"] < 3450
     assert sizes["logits and sampler"] > 3 * 256 * 151936 * 4 / 2**20
     assert sizes["activations"] > 8192 * 2 * 8960 * 2 / 2**20
-    assert "allows 5,220 MiB" in message and "other programs hold 700 MiB" in message
+    assert "free some memory" in message and "other programs hold 700 MiB" in message
+    assert "gpu_memory_utilization" not in message and "-1" not in message  # neither would help
     assert re.search(
         "max_num_batched_tokens shrinks the activations.*max_num_seqs the logits", message
     )
@@ -111,7 +112,7 @@ def with_room_for(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("num_tokens", [16, 64, 1008])
 def test_a_short_context_that_nobody_chose_is_refused(with_room_for, num_tokens):
-    told = rf"(?s)= {num_tokens:,} tokens.*gpu_memory_utilization=.*MiB free.*set it to -1"
+    told = rf"(?s)= {num_tokens:,} tokens.*Raise gpu_memory_utilization.*set it to -1"
     with pytest.raises(ValueError, match=told):
         with_room_for(num_tokens)
 

@@ -153,9 +153,9 @@ def test_the_cache_gets_what_is_left(folder, monkeypatch, caplog):
     assert llm.stats().total_blocks == 256
     for row in "weights", "activations +1.0", "logits and sampler +1.0", "2.0 MiB = 4,096 tokens":
         assert re.search(row, caplog.text)
-    with pytest.raises(ValueError, match="(?s)max_num_seqs.*gpu_memory_utilization.*sampler +1.0"):
+    with pytest.raises(ValueError, match="(?s)sampler +1.0.*gpu_memory_utilization.*max_num_seqs"):
         tiny.engine(folder, gpu_memory_utilization=2**-11)
-    with pytest.raises(ValueError, match="(?s)100 tokens.*max_model_len.*num_kv_blocks.*64 tokens"):
+    with pytest.raises(ValueError, match="(?s)100 tokens.*64 tokens.*num_kv_blocks.*max_model_len"):
         tiny.engine(folder, num_kv_blocks=4, max_model_len=100)
 
 
