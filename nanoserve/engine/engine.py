@@ -60,26 +60,30 @@ class Engine:
         self.outbox = Outbox()
         self.observer: Callable[..., None] | None = None  # sees each step's batches: --explain
         self.lock = threading.RLock()
-        self._stepping = threading.Lock()  # held while a step runs
+        # Held while a step runs. It is a lock only because Ctrl-C cannot skip a lock's release.
+        self._stepping = threading.Lock()
         self._is_changing = False  # a transaction has begun, and has not reached its end
         self._cancelled: deque[ParentRequest] = deque()
 
     # The step.
 
-    def step(self, report: bool = True) -> list[RequestOutput]:
+    def step(self) -> list[RequestOutput]:
         """Run one batch. Returns each request from `add_request` that has got further."""
-        with self._transaction(), self._stepping:
-            if self.unfinished:
-                self.worker.check_ready()
-                schedule_batch = self.scheduler.schedule()  # requests, budgets and blocks
-                worker_batch = schedule_batch.hand_over()  # plain data: what has changed
-                with self._on_other_ranks(TpModelWorker.execute, worker_batch):
-                    forward_batch = self.worker.prepare(worker_batch)  # tensors on the device
-                    sampled = self.worker.run(forward_batch)  # the model, then the sampler
-                if self.observer:
-                    self.observer(schedule_batch, worker_batch, forward_batch, sampled)
-                self._commit(schedule_batch, sampled)  # each request gets its new tokens
-            return self.outbox.collect() if report else []
+        with self.lock:
+            self._run_batch_safely()
+            # The batches are freed by now, so the garbage collector never meets them (lesson 9b).
+            return self.outbox.collect()
+
+    def _run_batch(self) -> None:
+        """The hand-overs: from the scheduler to the worker, to the device, and back."""
+        schedule_batch = self.scheduler.schedule()  # requests, budgets and blocks
+        worker_batch = schedule_batch.hand_over()  # plain data: what has changed
+        with self._on_other_ranks(TpModelWorker.execute, worker_batch):
+            forward_batch = self.worker.prepare(worker_batch)  # tensors on the device
+            sampled = self.worker.run(forward_batch)  # the model, then the sampler
+        if self.observer:
+            self.observer(schedule_batch, worker_batch, forward_batch, sampled)
+        self._commit(schedule_batch, sampled)  # each request gets its new tokens
 
     def _commit(self, batch: ScheduleBatch, sampled: Sampled) -> None:
         for seq, entries in (sampled.prompt_logprobs or {}).items():
@@ -105,7 +109,7 @@ class Engine:
         """Step unless `parent` has finished, and say if it has. Leaves the outbox as it is."""
         with self.lock:
             if self._is_changing or not parent.finished:
-                self.step(report=False)
+                self._run_batch_safely()
             return parent.finished
 
     # Requests come and go. The InputProcessor makes each, and it enters through `submit`.
@@ -179,6 +183,13 @@ class Engine:
             self._finalizer()
 
     # Recovery.
+
+    def _run_batch_safely(self) -> None:
+        """Run a batch, if there is work. Whatever cuts it short, the next call recovers."""
+        with self._transaction(), self._stepping:
+            if self.unfinished:
+                self.worker.check_ready()
+                self._run_batch()
 
     @contextmanager
     def _transaction(self, allowed_in_a_step: bool = False) -> Iterator[None]:

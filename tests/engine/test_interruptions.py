@@ -32,7 +32,7 @@ def test_ctrl_c_at_every_line_of_a_step_loses_nothing(folder, adapters, monkeypa
             llm.engine.add_request(name, prompt, params, lora_request=lora)
         llm.engine.step()
         with interrupt_at(target) as raised:
-            llm.engine.step(report=False)
+            llm.engine._run_batch_safely()
         results = tiny.drain(llm)
         assert len(tiny.prompt_scores(results["starts now"])) == 2
         outputs = {name: result.outputs[0] for name, result in results.items()}
