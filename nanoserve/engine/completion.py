@@ -36,6 +36,13 @@ class Completion:
         if params.logprobs is not None or params.prompt_logprobs is not None:
             self.logprobs = LogprobLists(request, tokenizer)
         self.finished_time = 0.0
+
+        # These follow from the tokens, and `rebuild` works them out.
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        self._text = ""
+        self.detokenizer: Detokenizer | None = None
+        self.stop_finder: StopFinder | None = None
         self.rebuild()
 
     def commit(self, token: int, logprobs: TokenLogprobs | None) -> None:
@@ -52,11 +59,9 @@ class Completion:
     def rebuild(self) -> None:
         """Derive everything afresh, as an interrupted step may have left it anywhere."""
         request = self.request
-        self.finish_reason: str | None = None
-        self.stop_reason: str | int | None = None
+        self.finish_reason = None
+        self.stop_reason = None
         self._text = ""
-        self.detokenizer = None
-        self.stop_finder = None
         if self.tokenizer:
             self.detokenizer = Detokenizer(self.tokenizer, request.params.skip_special_tokens)
         if self.tokenizer and request.params.stop:
@@ -77,19 +82,23 @@ class Completion:
         self.finish_reason = reason
 
     def _account_for(self, token: int, position: int) -> None:
-        """Add a token to the text, and finish if it is the last."""
-        request = self.request
+        """Tell the logprobs, the grammar and the text of one more token."""
         if self.logprobs and self.logprobs.reply:
             self.logprobs.account_for(token, position)
-        if request.matcher:
-            error = request.matcher.advance(token)
+        if self.request.matcher:
+            error = self.request.matcher.advance(token)
             if error:
                 return self.finish("abort", f"grammar failed: {error}")
+        new_text = self._add_text(token)
+        self._check_stop(token, position, new_text)
+
+    def _check_stop(self, token: int, position: int, new_text: str) -> None:
+        """Finish if this token is the last: by its id, by a stop string, or by the length."""
+        request = self.request
         if token in self.stop_token_ids:
             return self.finish("stop", token)
         if token in self.eos_token_ids:
             return self.finish("stop")
-        new_text = self._add_text(token)
         may_stop = position - request.num_prompt_tokens >= request.params.min_tokens
         if self.stop_finder and may_stop:
             found = self.stop_finder.find(self._text, len(new_text), token)
@@ -101,7 +110,8 @@ class Completion:
             self.finish("length")
 
     def _add_text(self, token: int) -> str:
-        if self.detokenizer is None:
+        is_stop_token = token in self.stop_token_ids or token in self.eos_token_ids
+        if self.detokenizer is None or is_stop_token:
             return ""
         if not self.streamed and not self.stop_finder:  # nobody looks, so decode once, at the end
             self.detokenizer.held.append(token)
