@@ -124,13 +124,19 @@ class Decoder:
     ) -> Tensor:
         num_tokens = x.shape[0]
         head_dim = self.model_config.head_dim
-        eps = self.model_config.norm_eps
         qkv = layer.qkv(x, step.lora_slots).reshape(num_tokens, -1, head_dim)
         qk_norm = None if layer.qk_norm is None else layer.qk_norm.data.reshape(2, head_dim)
         # The whole batch's K and V are written before anyone attends. That is what lets a request
         # read prefix blocks that another one fills in this same step.
         query = self.kernels.rope_and_write_kv(
-            qkv, step.cos, step.sin, step.slot_mapping, keys, values, qk_norm, eps
+            qkv=qkv,
+            cos=step.cos,
+            sin=step.sin,
+            slot_mapping=step.slot_mapping,
+            keys=keys,
+            values=values,
+            norm=qk_norm,
+            eps=self.model_config.norm_eps,
         )
         attended = self.kernels.paged_attention(query, keys, values, step.plan)  # shaped as query
         return layer.out(attended.reshape(num_tokens, -1), step.lora_slots)

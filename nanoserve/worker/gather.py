@@ -3,8 +3,6 @@
 There is no Python loop over the requests. A feature is entered only if a request uses it.
 """
 
-from typing import Any
-
 import numpy as np
 from torch import from_numpy
 
@@ -43,22 +41,28 @@ def gather(
     logits_indices = np.flatnonzero(positions >= last_known)
     logits_rows = tokens.take(logits_indices)
 
-    # The features. Each field that is left out here is None.
-    used: dict[str, Any] = {}
+    # The features. Each stays None unless a request uses it.
+    lora_slots = None
     if records["lora_slot"].max() >= 0:
-        used["lora_slots"] = from_numpy(records["lora_slot"][seqs])
+        lora_slots = from_numpy(records["lora_slot"][seqs])
+    prompt_embeds = None
     if records["has_embeds"].any():
-        used["prompt_embeds"] = prompt_features.embeds(inputs, tokens)
+        prompt_embeds = prompt_features.embeds(inputs, tokens)
+    prompt_scoring = None
     if records["score_until"].any():
-        used["prompt_scoring"] = prompt_features.scoring(inputs, tokens)
+        prompt_scoring = prompt_features.scoring(inputs, tokens)
+    grammar_masks = None
     if batch.grammar_masks:
-        used["grammar_masks"] = logit_controls.grammar_masks(batch, logits_rows)
+        grammar_masks = logit_controls.grammar_masks(batch, logits_rows)
+    logit_bias = None
     if records["has_bias"].any():
-        used["logit_bias"] = logit_controls.bias(inputs, logits_rows, eos_token_ids)
+        logit_bias = logit_controls.bias(inputs, logits_rows, eos_token_ids)
+    penalties = None
     if records["has_penalties"].any():
-        used["penalties"] = logit_controls.penalties(inputs, logits_rows)
+        penalties = logit_controls.penalties(inputs, logits_rows)
+    logprob_rows = None
     if records["wants_logprobs"].any():
-        used["logprob_rows"] = logit_controls.logprob_rows(inputs, logits_rows)
+        logprob_rows = logit_controls.logprob_rows(inputs, logits_rows)
 
     return ForwardBatch(
         token_ids=from_numpy(inputs.token_ids[tokens.req_indices, positions]),
@@ -71,7 +75,13 @@ def gather(
         num_prompts=int(np.count_nonzero(num_scheduled > LONGEST_DECODE)),
         logits_indices=from_numpy(logits_indices),
         sampling=sampling_settings(logits_rows, inputs),
-        **used,
+        lora_slots=lora_slots,
+        prompt_embeds=prompt_embeds,
+        prompt_scoring=prompt_scoring,
+        grammar_masks=grammar_masks,
+        logit_bias=logit_bias,
+        penalties=penalties,
+        logprob_rows=logprob_rows,
     )
 
 
@@ -84,12 +94,12 @@ def slots_of(tokens: Tokens, inputs: InputBatch) -> np.ndarray:
 
 def sampling_settings(logits_rows: Tokens, inputs: InputBatch) -> SamplingSettings:
     records = inputs.records
-    own = logits_rows.req_indices
+    req_indices = logits_rows.req_indices
     sampled_positions = logits_rows.positions + 1
     return SamplingSettings(
-        temperature=from_numpy(records["temperature"][own]),
-        min_p=from_numpy(records["min_p"][own]),
-        top_k=from_numpy(records["top_k"][own]),
-        top_p=from_numpy(records["top_p"][own]),
-        noise_keys=from_numpy(noise_keys(records["seed"][own], sampled_positions)),
+        temperature=from_numpy(records["temperature"][req_indices]),
+        min_p=from_numpy(records["min_p"][req_indices]),
+        top_k=from_numpy(records["top_k"][req_indices]),
+        top_p=from_numpy(records["top_p"][req_indices]),
+        noise_keys=from_numpy(noise_keys(records["seed"][req_indices], sampled_positions)),
     )

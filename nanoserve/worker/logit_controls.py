@@ -14,7 +14,7 @@ from nanoserve.worker.ragged import Tokens
 
 def grammar_masks(batch: ModelWorkerBatch, logits_rows: Tokens) -> GrammarMasks:
     has_grammar = np.isin(batch.request_ids, list(batch.grammar_masks))  # for each sequence
-    masks = [mask for own in batch.grammar_masks.values() for mask in own]  # in step order
+    masks = [mask for each in batch.grammar_masks.values() for mask in each]  # in step order
     bits = np.frombuffer(bytearray().join(masks), np.uint8).reshape(len(masks), -1)
     masked = np.flatnonzero(has_grammar[logits_rows.seqs])
     return GrammarMasks(logits_rows=from_numpy(masked), bits=from_numpy(bits))
@@ -45,16 +45,16 @@ def penalties(inputs: InputBatch, logits_rows: Tokens) -> Penalties | None:
     if len(penalised) == 0:
         return None
     records = inputs.records
-    own = logits_rows.req_indices[penalised]
-    prompt_lens = records["num_prompt_tokens"][own]
+    req_indices = logits_rows.req_indices[penalised]
+    prompt_lens = records["num_prompt_tokens"][req_indices]
     ends = logits_rows.positions[penalised] + 1
     return Penalties(
         logits_rows=from_numpy(penalised),
-        repetition=from_numpy(records["repetition_penalty"][own]),
-        presence=from_numpy(records["presence_penalty"][own]),
-        frequency=from_numpy(records["frequency_penalty"][own]),
-        history=from_numpy(inputs.token_ids[own, : ends.max()]),
-        starts=from_numpy(np.where(records["has_embeds"][own], prompt_lens, 0)),
+        repetition=from_numpy(records["repetition_penalty"][req_indices]),
+        presence=from_numpy(records["presence_penalty"][req_indices]),
+        frequency=from_numpy(records["frequency_penalty"][req_indices]),
+        history=from_numpy(inputs.token_ids[req_indices, : ends.max()]),
+        starts=from_numpy(np.where(records["has_embeds"][req_indices], prompt_lens, 0)),
         prompt_lens=from_numpy(prompt_lens),
         ends=from_numpy(ends),
     )

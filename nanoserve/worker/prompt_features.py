@@ -12,8 +12,9 @@ from nanoserve.worker.ragged import Tokens
 
 
 def embeds(inputs: InputBatch, tokens: Tokens) -> PromptEmbeds | None:
-    own = inputs.records.take(tokens.req_indices)
-    indices = np.flatnonzero(own["has_embeds"] & (tokens.positions < own["num_prompt_tokens"]))
+    records = inputs.records.take(tokens.req_indices)
+    is_prompt = tokens.positions < records["num_prompt_tokens"]
+    indices = np.flatnonzero(records["has_embeds"] & is_prompt)
     if len(indices) == 0:
         return None
     given = tokens.take(indices)
@@ -25,8 +26,9 @@ def embeds(inputs: InputBatch, tokens: Tokens) -> PromptEmbeds | None:
 
 
 def scoring(inputs: InputBatch, tokens: Tokens) -> PromptScoring | None:
-    own = inputs.records.take(tokens.req_indices)
-    is_wanted = (own["score_from"] <= tokens.positions) & (tokens.positions < own["score_until"])
+    records = inputs.records.take(tokens.req_indices)
+    positions = tokens.positions
+    is_wanted = (records["score_from"] <= positions) & (positions < records["score_until"])
     indices = np.flatnonzero(is_wanted)
     if len(indices) == 0:
         return None

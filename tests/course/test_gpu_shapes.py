@@ -112,7 +112,7 @@ def test_in_a_graph_no_program_walks_over_an_eighth_of_a_long_context(engine, mo
     monkeypatch.setattr(triton_backend, "paged_attention", note_plan)
     for name in "add_rms_norm", "silu_and_mul":  # the reference is quicker than the interpreter
         monkeypatch.setattr(triton_backend, name, getattr(reference, name))
-    monkeypatch.setattr(triton_backend, "rope_and_write_kv", lambda qkv, *rest: qkv[:, :num_heads])
+    monkeypatch.setattr(triton_backend, "rope_and_write_kv", lambda qkv, **_: qkv[:, :num_heads])
     llm = engine(model, max_num_seqs=64)
     worker = llm.engine.worker
     seq_lens = torch.tensor([50] * 20 + [32_000] + [50] * 43, dtype=torch.int32)
