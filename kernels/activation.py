@@ -28,17 +28,28 @@ def silu_and_mul(gate_up: Tensor) -> Tensor:
     num_tokens = gate_up.shape[0]
     size = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_tokens, size)
-    grid = num_tokens, cdiv(size, TILE)
-    _silu_kernel[grid](gate_up, out, SIZE=size, TILE=TILE)
+    grid = (num_tokens, cdiv(size, TILE))
+    _silu_kernel[grid](
+        gate_up_ptr=gate_up,
+        out_ptr=out,
+        SIZE=size,
+        TILE=TILE,
+    )
     return out
 
 
 @triton.jit
-def _silu_kernel(x: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+def _silu_kernel(
+    gate_up_ptr: tl.tensor,  # [num_tokens, 2 * SIZE]
+    out_ptr: tl.tensor,  # [num_tokens, SIZE]
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,  # columns for one program
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    mask = columns < SIZE
-    gates = x + token * 2 * SIZE + columns
-    gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
-    up = tl.load(gates + SIZE, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + token * SIZE + columns, gate * tl.sigmoid(gate) * up, mask=mask)
+    in_row = columns < SIZE
+    gate_offsets = token * 2 * SIZE + columns
+    gate = tl.load(gate_up_ptr + gate_offsets, mask=in_row, other=0.0).to(tl.float32)  # [TILE]
+    up = tl.load(gate_up_ptr + gate_offsets + SIZE, mask=in_row, other=0.0).to(tl.float32)
+    silu = gate * tl.sigmoid(gate)
+    tl.store(out_ptr + token * SIZE + columns, silu * up, mask=in_row)

@@ -13,9 +13,11 @@ Memory traffic
 Tiling
     One program per tile and KV head. Its rows are (query token, query head) pairs of one sequence.
     It walks the context in steps of COLUMNS positions, whatever the block size, with an online
-    softmax. A prompt's tiles have different queries. A decode's tiles all have the same ones and
-    share the walk (split-KV), and a second kernel merges their results. attention_plan.py says
-    how many tiles each sequence gets.
+    softmax. The tiles of a prefill (a prompt, or a chunk of one) have different queries. A decode's
+    tiles all have the same ones and share the walk (split-KV), and a second kernel merges their
+    results. attention_plan.py says how many tiles each sequence gets.
+
+The names are those of the ladder's rungs 5 and 6, in docs/examples/ladder.
 """
 
 import math
@@ -25,7 +27,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nanoserve.kernels.attention_plan import MAX_SPLITS, Plan
+from nanoserve.kernels.attention_plan import MAX_SPLITS, Launch, Plan
 from nanoserve.kernels.sizes import next_power_of_2
 
 
@@ -33,135 +35,219 @@ def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> 
     """Causal attention of each query over its sequence, whose K and V are already in the cache."""
     query, keys, values = plan.fit(query, keys, values)
     _, num_heads, head_dim = query.shape
-    _, block_size, num_kv_heads, _ = keys.shape
-    group = num_heads // num_kv_heads
-    dims = max(16, next_power_of_2(head_dim))
-    scale = math.log2(math.e) / math.sqrt(head_dim)  # in base 2: exp2 is one instruction
     out = torch.empty_like(query)
-    for tile_seqs, tile_starts, tile_rows, num_stages, is_decode in plan.launches:
-        num_tiles = tile_seqs.shape[0]
-        parts = None
-        log_sums = None
-        if is_decode:
-            shape = num_tiles, plan.longest_decode, num_heads
+    for launch in plan.launches:
+        if launch.is_decode:
+            shape = len(launch.tile_seqs), plan.longest_decode, num_heads
+            partials = query.new_empty((*shape, head_dim), dtype=torch.float32)
             log_sums = query.new_empty(shape, dtype=torch.float32)
-            parts = log_sums.new_empty((*shape, head_dim))
-        _attention_kernel[(num_tiles * num_kv_heads,)](
-            query, keys, values, out, parts, log_sums,
-            tile_seqs, tile_starts, plan.query_starts, plan.seq_lens,
-            plan.block_table, plan.block_table.stride(0), plan.longest_decode, scale,
-            KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, BLOCK_SIZE=block_size,
-            ROWS=tile_rows, COLUMNS=plan.tile_columns, DIMS=dims,
-            num_warps=8 if tile_rows * dims > 8192 else 4, num_stages=num_stages,
-        )  # fmt: skip
-        if is_decode:
-            _merge_kernel[plan.seq_lens.shape[0], num_heads](
-                parts, log_sums, out, tile_starts, plan.query_starts, plan.longest_decode,
-                HEADS=num_heads, HEAD_DIM=head_dim, SPLITS=MAX_SPLITS, DIMS=dims,
-            )  # fmt: skip
+            _launch_attention(
+                plan, launch, query, keys, values, partials=partials, log_sums=log_sums
+            )
+            _launch_merge(plan, launch, partials, log_sums, out)
+        else:
+            _launch_attention(plan, launch, query, keys, values, out=out)
     return out
 
 
-@triton.jit(do_not_specialize=["table_width", "longest_decode"])
+def _launch_attention(
+    plan: Plan,
+    launch: Launch,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor | None = None,
+    partials: Tensor | None = None,
+    log_sums: Tensor | None = None,
+) -> None:
+    """Prefills are stored in `out`, and the splits of decodes in `partials` and `log_sums`."""
+    _, num_heads, head_dim = query.shape
+    _, block_size, num_kv_heads, _ = keys.shape
+    tile_dims = max(16, next_power_of_2(head_dim))  # `tl.dot` needs 16
+    is_large = launch.tile_rows * tile_dims > 8192
+    grid = (len(launch.tile_seqs) * num_kv_heads,)
+    _attention_kernel[grid](
+        query_ptr=query,
+        keys_ptr=keys,
+        values_ptr=values,
+        out_ptr=out,
+        partials_ptr=partials,
+        log_sums_ptr=log_sums,
+        tile_seqs_ptr=launch.tile_seqs,
+        tile_starts_ptr=launch.tile_starts,
+        query_starts_ptr=plan.query_starts,
+        seq_lens_ptr=plan.seq_lens,
+        block_table_ptr=plan.block_table,
+        block_table_stride=plan.block_table.stride(0),
+        longest_decode=plan.longest_decode,
+        scale=math.log2(math.e) / math.sqrt(head_dim),  # in base 2: exp2 is one instruction
+        IS_DECODE=launch.is_decode,
+        KV_HEADS=num_kv_heads,
+        GROUP=num_heads // num_kv_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_SIZE=block_size,
+        ROWS=launch.tile_rows,
+        COLUMNS=plan.tile_columns,
+        DIMS=tile_dims,
+        num_warps=8 if is_large else 4,
+        num_stages=launch.num_stages,
+    )
+
+
+@triton.jit(do_not_specialize=["block_table_stride", "longest_decode"])
 def _attention_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    out: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    tile_seqs: tl.tensor, tile_starts: tl.tensor, query_starts: tl.tensor, seq_lens: tl.tensor,
-    block_table: tl.tensor, table_width: int, longest_decode: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DIMS: tl.constexpr,
-) -> None:  # fmt: skip
-    # Programs that start together take one tile's KV heads, which are neighbours in memory.
+    query_ptr: tl.tensor,  # [num_tokens, num_heads, HEAD_DIM]
+    keys_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_tokens, num_heads, HEAD_DIM], for prefills
+    partials_ptr: tl.tensor,  # [num_tiles, longest_decode, num_heads, HEAD_DIM], for decodes
+    log_sums_ptr: tl.tensor,  # [num_tiles, longest_decode, num_heads], for decodes
+    tile_seqs_ptr: tl.tensor,  # [num_tiles]
+    tile_starts_ptr: tl.tensor,  # [num_seqs + 1]
+    query_starts_ptr: tl.tensor,  # [num_seqs + 1]
+    seq_lens_ptr: tl.tensor,  # [num_seqs]
+    block_table_ptr: tl.tensor,  # [num_seqs, most blocks]
+    block_table_stride: int,  # from one sequence's row to the next
+    longest_decode: int,
+    scale: float,
+    IS_DECODE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,  # (token, head) pairs in a tile
+    COLUMNS: tl.constexpr,  # positions in one step of the walk
+    DIMS: tl.constexpr,  # HEAD_DIM, rounded up to a power of 2
+) -> None:
+    # Find this program's work. Those that start together take one tile's KV heads, which are
+    # neighbours in memory.
     tile = tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
-    seq = tl.load(tile_seqs + tile)
+    seq = tl.load(tile_seqs_ptr + tile)
     if seq < 0:  # the grid is an upper bound
         return
-    tile_start = tl.load(tile_starts + seq)
-    tile_stop = tl.load(tile_starts + seq + 1)
-    if parts is None:  # a prompt, backwards: its last queries have the longest walk, so start first
-        first = (tile_stop - 1 - tile) * (ROWS // GROUP)  # the tile's first query
-        split = 0
-        num_splits = 1
-    else:  # a decode
-        first = 0
+    tile_start = tl.load(tile_starts_ptr + seq)
+    tile_stop = tl.load(tile_starts_ptr + seq + 1)
+    if IS_DECODE:  # all the queries, and a share of the positions
+        token_start = 0
         split = tile - tile_start
         num_splits = tile_stop - tile_start
-    query_start = tl.load(query_starts + seq)
-    query_len = tl.load(query_starts + seq + 1) - query_start
-    last = tl.minimum(first + ROWS // GROUP, query_len)  # one past the tile's last query
+    else:  # a share of the queries. The last ones have the longest walk, so they start first.
+        token_start = (tile_stop - 1 - tile) * (ROWS // GROUP)
+        split = 0
+        num_splits = 1
+    query_start = tl.load(query_starts_ptr + seq)
+    query_len = tl.load(query_starts_ptr + seq + 1) - query_start
+    token_stop = tl.minimum(token_start + ROWS // GROUP, query_len)
 
+    # Load the queries. A row's token counts from the first of its sequence's queries.
     rows = tl.arange(0, ROWS)
     dims = tl.arange(0, DIMS)
-    tokens = first + rows // GROUP  # [ROWS]
-    token_heads = ((query_start + tokens) * KV_HEADS + kv_head) * GROUP + rows % GROUP
+    tokens = token_start + rows // GROUP  # [ROWS]
+    heads = kv_head * GROUP + rows % GROUP  # [ROWS]
+    query_rows = (query_start + tokens) * KV_HEADS * GROUP + heads
+    query_offsets = query_rows[:, None] * HEAD_DIM + dims  # [ROWS, DIMS]
     in_head = (dims < HEAD_DIM)[None, :]
-    in_tile = (tokens < last)[:, None] & in_head  # [ROWS, DIMS], as is q
-    q = tl.load(query + token_heads[:, None] * HEAD_DIM + dims, mask=in_tile, other=0.0)
+    in_tile = (tokens < token_stop)[:, None] & in_head  # the rest is padding
+    q = tl.load(query_ptr + query_offsets, mask=in_tile, other=0.0)
 
-    num_cached = tl.load(seq_lens + seq) - query_len
-    per_split = tl.cdiv(num_cached + last, num_splits * COLUMNS) * COLUMNS
-    stop = tl.minimum((split + 1) * per_split, num_cached + last)
+    # The walk ends at the tile's last token, and each split takes whole steps of it.
+    num_cached = tl.load(seq_lens_ptr + seq) - query_len
+    context_len = num_cached + token_stop
+    split_len = tl.cdiv(context_len, num_splits * COLUMNS) * COLUMNS
+    stop = tl.minimum((split + 1) * split_len, context_len)
+    seq_blocks_ptr = block_table_ptr + seq * block_table_stride  # this sequence's row
 
-    # The online softmax. `peak` starts finite so that a row that sees nothing gives 0, not NaN.
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    acc = tl.zeros([ROWS, DIMS], tl.float32)
-    for start in range(split * per_split, stop, COLUMNS):
+    # The online softmax. The max starts finite so that a row that sees nothing gives 0, not NaN.
+    running_max = tl.full([ROWS], -1e30, tl.float32)  # the largest score so far
+    running_sum = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
+    acc = tl.zeros([ROWS, DIMS], tl.float32)  # the sum of the weighted values so far
+    for start in range(split * split_len, stop, COLUMNS):
         positions = start + tl.arange(0, COLUMNS)
-        written = positions < stop  # later slots may hold anything, NaN too
-        entries = block_table + seq * table_width + positions // BLOCK_SIZE
-        blocks = tl.load(entries, mask=written, other=0).to(tl.int64)  # a layer can exceed 2**31
+        in_range = positions < stop  # later slots may hold anything, NaN too
+        blocks = tl.load(seq_blocks_ptr + positions // BLOCK_SIZE, mask=in_range, other=0)
+        blocks = blocks.to(tl.int64)  # a layer can have over 2**31 elements
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE  # [COLUMNS]
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-        k = tl.load(keys + offsets, mask=written[:, None] & in_head, other=0.0)  # [COLUMNS, DIMS]
-        v = tl.load(values + offsets, mask=written[:, None] & in_head, other=0.0)
+        kv_offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_mask = in_range[:, None] & in_head
+        k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [COLUMNS, DIMS]
+        v = tl.load(values_ptr + kv_offsets, mask=kv_mask, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # [ROWS, COLUMNS]
-        visible = positions[None, :] <= (num_cached + tokens)[:, None]
+        visible = positions[None, :] <= (num_cached + tokens)[:, None]  # the causal mask
         scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp2(scores - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)  # earlier sums were relative to the old peak
-        total = total * shrink + tl.sum(weights, axis=1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="ieee")
-        peak = new_peak
+        new_max = tl.maximum(running_max, tl.max(scores, axis=1))
+        weights = tl.exp2(scores - new_max[:, None])
+        rescale = tl.exp2(running_max - new_max)  # earlier sums were relative to the old max
+        running_sum = running_sum * rescale + tl.sum(weights, axis=1)
+        acc = acc * rescale[:, None]
+        acc = tl.dot(weights.to(v.dtype), v, acc=acc, input_precision="ieee")
+        running_max = new_max
 
-    total = tl.maximum(total, 1e-30)
-    if parts is None:
-        tl.store(out + token_heads[:, None] * HEAD_DIM + dims, acc / total[:, None], mask=in_tile)
+    running_sum = tl.maximum(running_sum, 1e-30)
+    result = acc / running_sum[:, None]  # [ROWS, DIMS]
+    if IS_DECODE:
+        partial_rows = (tile * longest_decode + tokens) * KV_HEADS * GROUP + heads  # [ROWS]
+        log_sums = running_max + tl.log2(running_sum)
+        tl.store(partials_ptr + partial_rows[:, None] * HEAD_DIM + dims, result, mask=in_tile)
+        tl.store(log_sums_ptr + partial_rows, log_sums, mask=tokens < token_stop)
     else:
-        own = ((tile * longest_decode + tokens) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-        tl.store(parts + own[:, None] * HEAD_DIM + dims, acc / total[:, None], mask=in_tile)
-        tl.store(log_sums + own, peak + tl.log2(total), mask=tokens < last)
+        tl.store(out_ptr + query_offsets, result, mask=in_tile)
+
+
+def _launch_merge(
+    plan: Plan, launch: Launch, partials: Tensor, log_sums: Tensor, out: Tensor
+) -> None:
+    _, num_heads, head_dim = out.shape
+    grid = (len(plan.seq_lens), num_heads)
+    _merge_kernel[grid](
+        partials_ptr=partials,
+        log_sums_ptr=log_sums,
+        out_ptr=out,
+        tile_starts_ptr=launch.tile_starts,
+        query_starts_ptr=plan.query_starts,
+        longest_decode=plan.longest_decode,
+        HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        SPLITS=MAX_SPLITS,
+        DIMS=next_power_of_2(head_dim),
+    )
 
 
 @triton.jit(do_not_specialize=["longest_decode"])
 def _merge_kernel(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor,
-    tile_starts: tl.tensor, query_starts: tl.tensor, longest_decode: int,
-    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
-) -> None:  # fmt: skip
+    partials_ptr: tl.tensor,  # [num_tiles, longest_decode, HEADS, HEAD_DIM]
+    log_sums_ptr: tl.tensor,  # [num_tiles, longest_decode, HEADS]
+    out_ptr: tl.tensor,  # [num_tokens, HEADS, HEAD_DIM]
+    tile_starts_ptr: tl.tensor,  # [num_seqs + 1]
+    query_starts_ptr: tl.tensor,  # [num_seqs + 1]
+    longest_decode: int,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,  # the most tiles that a decode has
+    DIMS: tl.constexpr,  # HEAD_DIM, rounded up to a power of 2
+) -> None:
     """Average one head's partial results, each weighted by its share of the softmax's sum."""
     seq = tl.program_id(0)
     head = tl.program_id(1)
-    tile_start = tl.load(tile_starts + seq)
-    tile_stop = tl.load(tile_starts + seq + 1)
-    if tile_start == tile_stop:  # a prompt, or a graph's padding
+    tile_start = tl.load(tile_starts_ptr + seq)
+    tile_stop = tl.load(tile_starts_ptr + seq + 1)
+    if tile_start == tile_stop:  # a prefill, or a graph's padding
         return
-    query_start = tl.load(query_starts + seq)
-    query_len = tl.load(query_starts + seq + 1) - query_start
+    query_start = tl.load(query_starts_ptr + seq)
+    query_len = tl.load(query_starts_ptr + seq + 1) - query_start
 
-    tiles = tile_start + tl.arange(0, SPLITS)
+    tiles = tile_start + tl.arange(0, SPLITS)  # each is one split
     dims = tl.arange(0, DIMS)
-    used = tiles < tile_stop
+    in_range = tiles < tile_stop
     in_head = dims < HEAD_DIM
-    in_parts = used[:, None] & in_head[None, :]  # [SPLITS, DIMS]
+    partial_mask = in_range[:, None] & in_head[None, :]  # [SPLITS, DIMS]
     for token in range(query_len):
-        own = (tiles * longest_decode + token) * HEADS + head  # [SPLITS]
-        log_sum = tl.load(log_sums + own, mask=used, other=-float("inf"))
-        weights = tl.exp2(log_sum - tl.max(log_sum))
-        part = tl.load(parts + own[:, None] * HEAD_DIM + dims, mask=in_parts, other=0.0)
-        merged = tl.sum(part * weights[:, None], axis=0) / tl.sum(weights)
-        token_head = (query_start + token) * HEADS + head
-        tl.store(out + token_head * HEAD_DIM + dims, merged, mask=in_head)
+        partial_rows = (tiles * longest_decode + token) * HEADS + head  # [SPLITS]
+        partial_offsets = partial_rows[:, None] * HEAD_DIM + dims
+        log_sums = tl.load(log_sums_ptr + partial_rows, mask=in_range, other=-float("inf"))
+        weights = tl.exp2(log_sums - tl.max(log_sums))
+        partials = tl.load(partials_ptr + partial_offsets, mask=partial_mask, other=0.0)
+        merged = tl.sum(weights[:, None] * partials, axis=0) / tl.sum(weights)  # [DIMS]
+        query_row = (query_start + token) * HEADS + head
+        tl.store(out_ptr + query_row * HEAD_DIM + dims, merged, mask=in_head)

@@ -1,9 +1,10 @@
 """How a step's attention is cut into tiles. The plan is made once, and used by every layer.
 
-A prompt's tiles divide its queries among them. A decode's few queries fit one tile, so its tiles
-divide its context (split-KV). A step launches the kernel once for its decodes and once for its
-prompts. To read a length on the host is to wait for the GPU, so the host works out only upper
-bounds, from shapes. How many tiles each sequence gets is worked out on the device.
+The tiles of a prefill (a prompt, or a chunk of one) divide its queries among them. A decode's few
+queries fit one tile, so its tiles divide its context (split-KV). A step launches the kernel once
+for its decodes and once for its prefills. To read a length on the host is to wait for the GPU, so
+the host works out only upper bounds, from shapes. How many tiles each sequence gets is worked out
+on the device.
 """
 
 from typing import NamedTuple
@@ -23,19 +24,19 @@ PROGRAMS_PER_PROCESSOR = 4  # several, so that one can compute while the others 
 class Launch(NamedTuple):
     tile_seqs: Tensor  # [num_tiles]: each tile's sequence, or -1 for a surplus tile
     tile_starts: Tensor  # [num_seqs + 1]: where each sequence begins among the tiles
-    tile_rows: int
+    tile_rows: int  # (token, head) pairs in a tile
     num_stages: int  # how deeply the loop's loads are pipelined
     is_decode: bool
 
 
 class Plan(NamedTuple):
     shapes: tuple  # of the query, the keys and the values that it was made for
-    query_starts: Tensor
-    seq_lens: Tensor
-    block_table: Tensor
-    longest_decode: int  # a sequence with more queries than this is a prompt
-    tile_columns: int
-    launches: list[Launch]
+    query_starts: Tensor  # [num_seqs + 1]
+    seq_lens: Tensor  # [num_seqs]
+    block_table: Tensor  # [num_seqs, most blocks]
+    longest_decode: int  # a sequence with more queries than this is a prefill
+    tile_columns: int  # positions in one step of a tile's walk
+    launches: list[Launch]  # the decodes', then the prefills'. Either may be missing.
 
     def fit(self, query: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
         """These three, as the kernel needs them. Raises if they are not what was planned for."""
@@ -45,12 +46,39 @@ class Plan(NamedTuple):
         return [dense(x, keys.dtype, self.seq_lens.device) for x in (query, keys, values)]
 
 
+class TileConfig(NamedTuple):
+    prefill_rows: int
+    columns: int
+    prefill_stages: int
+    decode_stages: int
+
+
 def describe_chip(device: torch.device) -> tuple[int, int]:
     """Major compute capability and number of multiprocessors. The interpreter counts as one."""
     if device.type != "cuda":
         return 9, 1
     chip = torch.cuda.get_device_properties(device)
     return chip.major, chip.multi_processor_count
+
+
+def tile_config(capability: int, head_dim: int, dtype: torch.dtype) -> TileConfig:
+    """What suits the chip. It is a fixed table, because autotuning would stall in mid-run."""
+    is_wide = head_dim > 128
+    if capability < 8 or dtype == torch.float32:  # no tensor cores, so shared memory is crowded
+        return TileConfig(
+            prefill_rows=32,
+            columns=16 if is_wide else 32,
+            prefill_stages=3,
+            decode_stages=3,
+        )
+    # With fewer than 5 stages, a decode's loop waits for all its loads before it computes, and so
+    # does a prefill's on Hopper.
+    return TileConfig(
+        prefill_rows=64 if is_wide else 128,
+        columns=32 if is_wide else 64,
+        prefill_stages=5 if capability == 9 else 3,
+        decode_stages=5,
+    )
 
 
 def plan_attention(
@@ -62,54 +90,42 @@ def plan_attention(
     query_shape: tuple[int, int, int],
     keys: Tensor,
 ) -> Plan:
+    """Sort the sequences into decodes and prefills, and plan a launch for each kind."""
     num_tokens, num_heads, head_dim = query_shape
+    num_seqs = len(seq_lens)
     num_kv_heads = keys.shape[2]
     group = num_heads // num_kv_heads
     capability, processors = describe_chip(keys.device)
+    config = tile_config(capability, head_dim, keys.dtype)
 
-    # A fixed table, because autotuning would stall in mid-run. With fewer than 5 stages, a decode's
-    # loop waits for all its loads before it computes, and so does a prompt's on Hopper.
-    prompt_rows = 128 if head_dim <= 128 else 64
-    tile_columns = 64 if head_dim <= 128 else 32
-    prompt_stages = 5 if capability == 9 else 3
-    decode_stages = 5
-    if capability < 8 or keys.dtype == torch.float32:  # no tensor cores: shared memory is crowded
-        prompt_rows = 32
-        tile_columns //= 2
-        prompt_stages = 3
-        decode_stages = 3
-
-    # A decode's tile has a row for each head of each query, drafts included. Tensor cores need 16
-    # rows, and it may grow to half of a prompt's tile.
-    most_queries = max(1, prompt_rows // 2 // group)
-    longest_decode = min(max_query_len, most_queries, LONGEST_DECODE)
-    decode_rows = max(16, next_power_of_2(longest_decode * group))
-    prompt_rows = max(prompt_rows, decode_rows)
-
+    # A decode's tile has a row for each head of each query, drafts included. It may grow to half
+    # of a prefill's tile.
+    queries_that_fit = max(1, config.prefill_rows // 2 // group)
+    longest_decode = min(max_query_len, queries_that_fit, LONGEST_DECODE)
     query_lens = query_starts.diff()
-    is_prompt = query_lens > longest_decode
+    is_prefill = query_lens > longest_decode
     launches = []
 
-    most_decodes = len(seq_lens) - num_prompts
-    if most_decodes > 0:
-        is_decode = (query_lens > 0) & ~is_prompt  # a graph's padding has no queries
-        contexts = torch.where(is_decode, seq_lens, 0)
-        # Cut all the contexts into walks of about one length, and enough of them to fill the chip.
-        tiles_to_fill = cdiv(PROGRAMS_PER_PROCESSOR * processors, num_kv_heads)
-        walk = cdiv(contexts.sum(), tiles_to_fill).clamp(min=tile_columns)
-        counts = cdiv(contexts, walk).clamp(max=MAX_SPLITS)
-        # Rounding up adds less than one tile for each decode.
-        most_tiles = min(tiles_to_fill + most_decodes - 1, MAX_SPLITS * most_decodes)
-        tiles = _assign_tiles(counts, most_tiles)
-        launches.append(Launch(*tiles, decode_rows, decode_stages, is_decode=True))
+    if num_seqs > num_prompts:
+        is_decode = (query_lens > 0) & ~is_prefill  # a graph's padding has no queries
+        decodes = plan_decodes(
+            context_lens=torch.where(is_decode, seq_lens, 0),
+            max_decodes=num_seqs - num_prompts,
+            rows_needed=longest_decode * group,
+            tiles_to_fill=cdiv(PROGRAMS_PER_PROCESSOR * processors, num_kv_heads),
+            config=config,
+        )
+        launches.append(decodes)
 
     if max_query_len > longest_decode:
-        tokens_per_tile = prompt_rows // group
-        counts = torch.where(is_prompt, cdiv(query_lens, tokens_per_tile), 0)
-        most_prompts = min(len(seq_lens), num_tokens // (longest_decode + 1))
-        most_tiles = num_tokens // tokens_per_tile + most_prompts
-        tiles = _assign_tiles(counts, most_tiles)
-        launches.append(Launch(*tiles, prompt_rows, prompt_stages, is_decode=False))
+        prefills = plan_prefills(
+            query_lens=torch.where(is_prefill, query_lens, 0),
+            max_prefills=min(num_seqs, num_tokens // (longest_decode + 1)),
+            num_tokens=num_tokens,
+            group=group,
+            config=config,
+        )
+        launches.append(prefills)
 
     return Plan(
         shapes=(query_shape, keys.shape, keys.shape),
@@ -117,15 +133,59 @@ def plan_attention(
         seq_lens=seq_lens,
         block_table=block_table,
         longest_decode=longest_decode,
-        tile_columns=tile_columns,
+        tile_columns=config.columns,
         launches=launches,
     )
 
 
-def _assign_tiles(counts: Tensor, num_tiles: int) -> tuple[Tensor, Tensor]:
+def plan_decodes(
+    context_lens: Tensor,  # [num_seqs]: 0 for a sequence that is no decode
+    max_decodes: int,  # an upper bound on their number
+    rows_needed: int,
+    tiles_to_fill: int,  # this many tiles keep the whole chip busy
+    config: TileConfig,
+) -> Launch:
+    """Split-KV: cut all the contexts into splits of about one length, enough to fill the chip."""
+    split_len = cdiv(context_lens.sum(), tiles_to_fill).clamp(min=config.columns)
+    tile_counts = cdiv(context_lens, split_len).clamp(max=MAX_SPLITS)
+    # Rounding up adds less than one tile for each decode.
+    num_tiles = min(tiles_to_fill + max_decodes - 1, MAX_SPLITS * max_decodes)
+    tile_seqs, tile_starts = _assign_tiles(tile_counts, num_tiles)
+    return Launch(
+        tile_seqs=tile_seqs,
+        tile_starts=tile_starts,
+        tile_rows=max(16, next_power_of_2(rows_needed)),  # tensor cores need 16
+        num_stages=config.decode_stages,
+        is_decode=True,
+    )
+
+
+def plan_prefills(
+    query_lens: Tensor,  # [num_seqs]: 0 for a sequence that is no prefill
+    max_prefills: int,  # an upper bound on their number
+    num_tokens: int,  # in the whole step
+    group: int,
+    config: TileConfig,
+) -> Launch:
+    """FlashAttention's tiling: each tile takes as many of a sequence's queries as it holds."""
+    tile_rows = max(config.prefill_rows, next_power_of_2(group))  # at least one token's heads
+    tokens_per_tile = tile_rows // group
+    tile_counts = cdiv(query_lens, tokens_per_tile)
+    num_tiles = num_tokens // tokens_per_tile + max_prefills  # each may end in a part of a tile
+    tile_seqs, tile_starts = _assign_tiles(tile_counts, num_tiles)
+    return Launch(
+        tile_seqs=tile_seqs,
+        tile_starts=tile_starts,
+        tile_rows=tile_rows,
+        num_stages=config.prefill_stages,
+        is_decode=False,
+    )
+
+
+def _assign_tiles(tile_counts: Tensor, num_tiles: int) -> tuple[Tensor, Tensor]:
     """Counts [2, 0, 1] and 4 tiles give the sequences [0, 0, 2, -1] and the starts [0, 2, 2, 3]."""
-    ends = counts.cumsum(0)
-    tiles = torch.arange(num_tiles, device=counts.device)
+    ends = tile_counts.cumsum(0)
+    tiles = torch.arange(num_tiles, device=tile_counts.device)
     seqs = torch.searchsorted(ends, tiles, right=True)
     seqs = torch.where(tiles < ends[-1], seqs, -1)
     starts = F.pad(ends, (1, 0))  # puts a 0 in front

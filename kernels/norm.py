@@ -30,24 +30,42 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     weight = weight.contiguous()
     num_tokens, size = x.shape
     out = torch.empty_like(x)
-    total = torch.empty_like(x)
-    tile = next_power_of_2(size)
+    new_residual = torch.empty_like(x)
     grid = (num_tokens,)
-    _norm_kernel[grid](x, residual, weight, out, total, eps, SIZE=size, TILE=tile, num_warps=8)
-    return out, total
+    _norm_kernel[grid](
+        x_ptr=x,
+        residual_ptr=residual,
+        weight_ptr=weight,
+        out_ptr=out,
+        new_residual_ptr=new_residual,
+        eps=eps,
+        SIZE=size,
+        TILE=next_power_of_2(size),
+        num_warps=8,
+    )
+    return out, new_residual
 
 
 @triton.jit
 def _norm_kernel(
-    x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
-    eps: float, SIZE: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
+    x_ptr: tl.tensor,  # [num_tokens, SIZE]
+    residual_ptr: tl.tensor,  # [num_tokens, SIZE]
+    weight_ptr: tl.tensor,  # [SIZE]
+    out_ptr: tl.tensor,  # [num_tokens, SIZE]
+    new_residual_ptr: tl.tensor,  # [num_tokens, SIZE]
+    eps: float,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,  # SIZE, rounded up to a power of 2
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, TILE)
-    mask = columns < SIZE
-    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
-    row = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
-    row += tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
-    tl.store(total + offsets, row, mask=mask)
-    row *= tl.rsqrt(tl.sum(row * row) / SIZE + eps)
-    row *= tl.load(weight + columns, mask=mask, other=0.0).to(tl.float32)
-    tl.store(out + offsets, row, mask=mask)
+    in_row = columns < SIZE
+    offsets = token * SIZE + columns
+    row = tl.load(x_ptr + offsets, mask=in_row, other=0.0).to(tl.float32)  # [TILE]
+    row += tl.load(residual_ptr + offsets, mask=in_row, other=0.0).to(tl.float32)
+    tl.store(new_residual_ptr + offsets, row, mask=in_row)
+
+    mean_square = tl.sum(row * row) / SIZE
+    normed = row * tl.rsqrt(mean_square + eps)
+    weight = tl.load(weight_ptr + columns, mask=in_row, other=0.0).to(tl.float32)
+    tl.store(out_ptr + offsets, normed * weight, mask=in_row)

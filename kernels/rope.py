@@ -52,11 +52,26 @@ def rope_and_write_kv(
     dense_values = dense(values, dtype, device)
 
     query = qkv.new_empty(num_tokens, group * num_kv_heads, head_dim)
-    _rope_kernel[num_tokens, num_kv_heads](
-        qkv, cos, sin, slot_mapping, query, dense_keys, dense_values, norm, eps,
-        num_blocks * block_size, KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
-        ROWS=next_power_of_2(group + 2), DIMS=next_power_of_2(head_dim), num_warps=2,
-    )  # fmt: skip
+    grid = (num_tokens, num_kv_heads)
+    _rope_kernel[grid](
+        qkv_ptr=qkv,
+        cos_ptr=cos,
+        sin_ptr=sin,
+        slot_mapping_ptr=slot_mapping,
+        query_ptr=query,
+        keys_ptr=dense_keys,
+        values_ptr=dense_values,
+        norm_ptr=norm,
+        eps=eps,
+        num_slots=num_blocks * block_size,
+        HAS_NORM=norm is not None,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        ROWS=next_power_of_2(group + 2),
+        DIMS=next_power_of_2(head_dim),
+        num_warps=2,
+    )
     if dense_keys is not keys or dense_values is not values:  # the kernel wrote into copies
         keys.copy_(dense_keys)
         values.copy_(dense_values)
@@ -65,39 +80,62 @@ def rope_and_write_kv(
 
 @triton.jit(do_not_specialize=["num_slots"])
 def _rope_kernel(
-    qkv: tl.tensor, cos: tl.tensor, sin: tl.tensor, slot_mapping: tl.tensor,
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, norm: tl.tensor, eps: float,
-    num_slots: int, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr, DIMS: tl.constexpr,
-) -> None:  # fmt: skip
+    qkv_ptr: tl.tensor,  # [num_tokens, (GROUP + 2) * KV_HEADS, HEAD_DIM]
+    cos_ptr: tl.tensor,  # [num_tokens, 1, HEAD_DIM]
+    sin_ptr: tl.tensor,  # [num_tokens, 1, HEAD_DIM]
+    slot_mapping_ptr: tl.tensor,  # [num_tokens]
+    query_ptr: tl.tensor,  # [num_tokens, GROUP * KV_HEADS, HEAD_DIM]: the result
+    keys_ptr: tl.tensor,  # [num_slots, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [num_slots, KV_HEADS, HEAD_DIM]
+    norm_ptr: tl.tensor,  # [2, HEAD_DIM], if HAS_NORM
+    eps: float,
+    num_slots: int,
+    HAS_NORM: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,  # GROUP + 2, rounded up to a power of 2
+    DIMS: tl.constexpr,  # HEAD_DIM, likewise
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
     # The tile is [ROWS, DIMS]. Its rows are the group's queries, then the key, then the value.
     rows = tl.arange(0, ROWS)[:, None]
     dims = tl.arange(0, DIMS)[None, :]
+    is_query = rows < GROUP
+    is_key = rows == GROUP
+    is_value = rows == GROUP + 1
+    in_head = dims < HEAD_DIM
+    in_tile = in_head & (rows < GROUP + 2)
+
     # In qkv, GROUP * KV_HEADS queries come first. So row GROUP lands on this head's key, and the
     # next row on its value.
-    heads = tl.where(rows < GROUP, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
-    source = qkv + (token * KV_HEADS * (GROUP + 2) + heads) * HEAD_DIM
-    in_head = dims < HEAD_DIM
-    mask = in_head & (rows < GROUP + 2)
-    partners = (dims + HEAD_DIM // 2) % HEAD_DIM  # dimension d turns in a plane with its partner
-    raw = tl.load(source + dims, mask=mask, other=0.0)
-    x = raw.to(tl.float32)
-    y = tl.load(source + partners, mask=mask, other=0.0).to(tl.float32)
+    heads = tl.where(is_query, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
+    head_starts = (token * KV_HEADS * (GROUP + 2) + heads) * HEAD_DIM  # [ROWS, 1]
+    partner_dims = (dims + HEAD_DIM // 2) % HEAD_DIM  # each turns in a plane with its partner
+    unrotated = tl.load(qkv_ptr + head_starts + dims, mask=in_tile, other=0.0)
+    x = unrotated.to(tl.float32)
+    partners = tl.load(qkv_ptr + head_starts + partner_dims, mask=in_tile, other=0.0)
+    partners = partners.to(tl.float32)
 
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / HEAD_DIM + eps)
-        weight = norm + tl.where(rows < GROUP, 0, HEAD_DIM)
-        x *= scale * tl.load(weight + dims, mask=mask, other=0.0).to(tl.float32)
-        y *= scale * tl.load(weight + partners, mask=mask, other=0.0).to(tl.float32)
-    x *= tl.load(cos + token * HEAD_DIM + dims, mask=in_head, other=0.0)
-    x += y * tl.load(sin + token * HEAD_DIM + dims, mask=in_head, other=0.0)
+    if HAS_NORM:
+        mean_square = tl.sum(x * x, axis=1, keep_dims=True) / HEAD_DIM
+        scale = tl.rsqrt(mean_square + eps)
+        weight_starts = tl.where(is_query, 0, HEAD_DIM)  # the queries' weights, or the key's
+        weight = tl.load(norm_ptr + weight_starts + dims, mask=in_tile, other=0.0)
+        partner_weight = tl.load(norm_ptr + weight_starts + partner_dims, mask=in_tile, other=0.0)
+        x *= scale * weight.to(tl.float32)
+        partners *= scale * partner_weight.to(tl.float32)
 
-    target = query + (token * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
-    tl.store(target, x, mask=in_head & (rows < GROUP))
-    slot = tl.load(slot_mapping + token).to(tl.int64)
+    angle_offsets = token * HEAD_DIM + dims
+    rotated = x * tl.load(cos_ptr + angle_offsets, mask=in_head, other=0.0)
+    rotated += partners * tl.load(sin_ptr + angle_offsets, mask=in_head, other=0.0)
+
+    query_offsets = (token * KV_HEADS * GROUP + heads) * HEAD_DIM + dims
+    tl.store(query_ptr + query_offsets, rotated, mask=in_head & is_query)
+    slot = tl.load(slot_mapping_ptr + token).to(tl.int64)
     if (slot >= 0) & (slot < num_slots):
-        offsets = tl.broadcast_to((slot * KV_HEADS + kv_head) * HEAD_DIM + dims, ROWS, DIMS)
-        tl.store(keys + offsets, x, mask=in_head & (rows == GROUP))
-        tl.store(values + offsets, raw, mask=in_head & (rows == GROUP + 1))
+        kv_offsets = (slot * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_offsets = tl.broadcast_to(kv_offsets, ROWS, DIMS)  # the masks choose one row each
+        tl.store(keys_ptr + kv_offsets, rotated, mask=in_head & is_key)
+        tl.store(values_ptr + kv_offsets, unrotated, mask=in_head & is_value)

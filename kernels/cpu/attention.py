@@ -136,12 +136,12 @@ def _score(tile: Tile, query: Array, keys: Array, scores: Array) -> None:
 @inlined
 def _softmax(scores: Array, num_visible: int, scale: np.float32) -> None:
     scores[num_visible:] = -np.inf  # the loops take whole blocks, which leaves no odd elements
-    peak = scores[0]  # a NaN may not get into the peak, but its own weight stays NaN
+    max_score = scores[0]  # a NaN may not get into the max, but its own weight stays NaN
     for i in range(len(scores)):
-        peak = simd.maximum(peak, scores[i])
+        max_score = simd.maximum(max_score, scores[i])
     total = np.float32(0)
     for i in range(len(scores)):
-        scores[i] = exp((scores[i] - peak) * scale)
+        scores[i] = exp((scores[i] - max_score) * scale)
         total += scores[i]
     for i in range(len(scores)):
         scores[i] /= total

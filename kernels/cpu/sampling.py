@@ -34,15 +34,15 @@ def sample(
     tokens = rows.argmax(axis=1)
     settings = [setting.numpy() for setting in (temperature, min_p, top_k, top_p, noise_keys)]
     for row in np.flatnonzero(temperature.numpy() >= GREEDY_BELOW):
-        peak = rows[row, tokens[row]]
-        if math.isfinite(peak):
-            tokens[row] = _sample_row(rows[row], peak, *(setting[row] for setting in settings))
+        max_logit = rows[row, tokens[row]]
+        if math.isfinite(max_logit):
+            tokens[row] = _sample_row(rows[row], max_logit, *(setting[row] for setting in settings))
     return torch.from_numpy(tokens)
 
 
 def _sample_row(
     logits: Array,
-    peak: np.float32,
+    max_logit: np.float32,
     temperature: np.float32,
     min_p: np.float32,
     top_k: np.int32,
@@ -51,16 +51,16 @@ def _sample_row(
 ) -> int:
     vocab_size = len(logits)
     log_min_p = math.log(min_p) if min_p > 0 else -math.inf
-    cut = peak + temperature * np.float32(max(log_min_p, NEGLIGIBLE))
+    threshold = max_logit + temperature * np.float32(max(log_min_p, NEGLIGIBLE))
     if top_k < vocab_size:
-        cut = max(cut, np.partition(logits, -top_k)[-top_k])
+        threshold = max(threshold, np.partition(logits, -top_k)[-top_k])
     weights = np.empty_like(logits)
-    _weigh(logits, peak, temperature, weights)
+    _weigh(logits, max_logit, temperature, weights)
 
-    count, total = _add_up(logits, weights, level=cut, tie_limit=vocab_size)
+    count, total = _add_up(logits, weights, level=threshold, tie_limit=vocab_size)
     surplus = max(count - top_k, 0)  # tokens that tie with the k-th, and rank after it
-    total -= surplus * math.exp((cut - peak) / temperature)
-    token = _draw(logits, weights, level=cut, tie_limit=vocab_size, key=key)
+    total -= surplus * math.exp((threshold - max_logit) / temperature)
+    token = _draw(logits, weights, level=threshold, tie_limit=vocab_size, key=key)
     # While the winner is one that a filter drops, draw again among the tokens that rank above it.
     while top_p < 1 or surplus > 0:
         num_above, weight_above = _add_up(logits, weights, level=logits[token], tie_limit=token)
@@ -71,9 +71,9 @@ def _sample_row(
 
 
 @kernel("(f4[::1], f4, f4, f4[::1])")
-def _weigh(logits: Array, peak: np.float32, temperature: np.float32, out: Array) -> None:
+def _weigh(logits: Array, max_logit: np.float32, temperature: np.float32, out: Array) -> None:
     for token in range(len(logits)):
-        out[token] = exp((logits[token] - peak) / temperature)
+        out[token] = exp((logits[token] - max_logit) / temperature)
 
 
 @inlined
