@@ -180,8 +180,9 @@ def _attention_kernel(
         weights = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(running_max - new_max)  # earlier sums were relative to the old max
         running_sum = running_sum * rescale + tl.sum(weights, axis=1)
+        weights = weights.to(v.dtype)
         acc = acc * rescale[:, None]
-        acc = tl.dot(weights.to(v.dtype), v, acc=acc, input_precision="ieee")
+        acc = tl.dot(weights, v, acc=acc, input_precision="ieee")
         running_max = new_max
 
     running_sum = tl.maximum(running_sum, 1e-30)
