@@ -4,6 +4,7 @@ import gc
 import itertools
 import platform
 import time
+from timeit import repeat
 
 import numpy as np
 import pytest
@@ -12,15 +13,20 @@ from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.worker.input_batch import InputBatch
 from tests import tiny
 from tests.benchmarks import harness
+from tests.benchmarks.quick.noise import FEWEST_PAIRS, ratio_of
 
 PYTHON = f"Python {platform.python_version()}"
 ARMS = "frozen, reuse", "frozen, replace", "unfrozen, reuse", "unfrozen, replace"
 LOOPS = "step API", "generate"
+KEPT = "step API, batches kept alive"  # until the step's outputs have been made
 
 
 def replace_drafts(batch, request_id, drafts):
     """The other arm: keep the scheduler's list, and drop the worker's own."""
     batch.spec_token_ids[batch.req_id_to_index[request_id]] = drafts or []
+
+
+WAYS = {"reuse": InputBatch.set_drafts, "replace": replace_drafts}
 
 
 def start(folder, arm, loop, num_steps):
@@ -32,6 +38,9 @@ def start(folder, arm, loop, num_steps):
         folder, device="cpu", load_format="dummy", freeze_gc=arm.startswith("frozen"), **options
     )
     numbers = itertools.count()
+    kept = []
+    if loop == KEPT:
+        llm.engine.observer = lambda *batches: kept.append(batches)
 
     def request():
         number = next(numbers)
@@ -47,6 +56,7 @@ def start(folder, arm, loop, num_steps):
                 prompt, params = request()
                 llm.engine.add_request(str(next(numbers)), prompt, params)
             llm.engine.step()
+            kept.clear()
 
     return llm, through_generate if loop == "generate" else through_the_step_api
 
@@ -86,27 +96,61 @@ def counter(*arguments):
     return count
 
 
-def timer(*arguments):
-    llm, run = start(*arguments)
-    pauses, stamps, began = [], [], [0]
-    llm.engine.observer = lambda *batches: stamps.append(time.perf_counter())
+def pauses_in(run):
+    """Calls `run`, and returns the milliseconds of each collection in it."""
+    pauses, began = [], [0]
 
     def watch(phase, info):
         if phase == "stop":
             pauses.append(1000 * (time.perf_counter() - began[0]))
         began[0] = time.perf_counter()
 
+    gc.callbacks.append(watch)
+    run()
+    gc.callbacks.remove(watch)
+    return pauses
+
+
+def timer(*arguments):
+    """The steps' times, of which the worst shows a full collection."""
+    llm, run = start(*arguments)
+    stamps = []
+    llm.engine.observer = lambda *batches: stamps.append(time.perf_counter())
+
     def measure():
-        pauses.clear(), stamps.clear()
-        gc.callbacks.append(watch)
-        run()
-        gc.callbacks.remove(watch)
+        pauses = pauses_in(run)
         assert llm.stats().accepted_draft_tokens
         p50, p99, worst = np.percentile(1000 * np.diff(stamps), [50, 99, 100]).tolist()
         figures = {"collections": len(pauses), "paused, ms": sum(pauses)}
         return figures | {"p50 ms": p50, "p99 ms": p99, "worst ms": worst}
 
     return measure
+
+
+def alternator(folder, loop, num_steps, num_pairs):
+    """One engine does it both ways by turns, since two processes differ by more than the ways."""
+    llm, run = start(folder, "frozen, reuse", loop, num_steps)
+
+    def compare():
+        seconds = {way: [] for way in WAYS}
+        pauses = {way: [] for way in WAYS}
+        run()  # the first round has every request's prompt in it
+        order = list(WAYS)
+        for _ in range(num_pairs):
+            for way in order:
+                InputBatch.set_drafts = WAYS[way]
+                began = time.perf_counter()
+                pauses[way] += pauses_in(run)
+                seconds[way].append(time.perf_counter() - began)
+            order.reverse()
+        assert llm.stats().accepted_draft_tokens
+        ratio = ratio_of(before=seconds["replace"], now=seconds["reuse"])
+        row = {f"collections, {way}": len(pauses[way]) for way in WAYS}
+        row |= {f"% paused, {way}": sum(pauses[way]) / sum(seconds[way]) / 10 for way in WAYS}
+        row["time, reuse ÷ replace"] = f"{ratio.estimate:.2f} ({ratio.low:.2f} to {ratio.high:.2f})"
+        return row
+
+    return compare
 
 
 @pytest.fixture
@@ -121,15 +165,45 @@ def test_promotions(benchmark, isolated, one_layer, toy, loop):
         return {"arm": arm} | isolated(counter, one_layer, arm, loop, 5 if toy else 400)()
 
     benchmark.group = f"promotions: {loop}, {PYTHON}"
-    rows = benchmark.pedantic(lambda: list(map(row, ARMS[:2] if toy else ARMS)))
+    rows = benchmark.pedantic(lambda: list(map(row, ARMS[-1:] if toy else ARMS)))
     assert all(row["draft lists"] > 0 for row in rows)
     benchmark.extra_info["rows"] = rows
 
 
-@pytest.mark.parametrize("arm", ARMS)
-@pytest.mark.parametrize("loop", LOOPS)
-def test_collector(measure, isolated, one_layer, toy, loop, arm):
-    if toy and arm != ARMS[-1]:
-        pytest.skip("at toy size the arms are alike")
-    run = isolated(timer, one_layer, arm, loop, 5 if toy else 400)
-    measure(f"collector: {loop}, {PYTHON}", arm, run)
+def test_freezing(benchmark, isolated, one_layer, toy):
+    def row(arm):
+        measure = isolated(timer, one_layer, f"{arm}, reuse", "step API", 5 if toy else 1200)
+        return {"arm": arm} | measure()
+
+    benchmark.group = f"collector: step API, {PYTHON}"
+    arms = ["unfrozen"] if toy else ["frozen", "unfrozen"]
+    benchmark.extra_info["rows"] = benchmark.pedantic(lambda: list(map(row, arms)))
+
+
+def test_reuse(benchmark, isolated, one_layer, toy):
+    def row(loop):
+        sizes = (2, FEWEST_PAIRS) if toy else (40, 60)
+        return {"arm": loop} | isolated(alternator, one_layer, loop, *sizes)()
+
+    benchmark.group = f"reuse by turns: frozen, {PYTHON}"
+    loops = [KEPT] if toy else [*LOOPS, KEPT]
+    benchmark.extra_info["rows"] = benchmark.pedantic(lambda: list(map(row, loops)))
+
+
+def test_refilling(benchmark):
+    """What reuse itself costs, with no collector: a step's calls of `set_drafts`."""
+    batch = InputBatch(max_num_seqs=256, max_model_len=16, block_size=16, vocab_size=16)
+    batch.req_id_to_index = {request_id: request_id for request_id in range(256)}
+
+    def microseconds(set_drafts):
+        def step():
+            for request_id in range(256):
+                set_drafts(batch, request_id, [1, 2, 3])
+
+        return 1e6 * min(repeat(step, number=1, repeat=2000))
+
+    def rows():
+        return [{"arm": way, "µs per step": microseconds(WAYS[way])} for way in WAYS]
+
+    benchmark.group = f"refilling: 256 lists of three drafts, {PYTHON}"
+    benchmark.extra_info["rows"] = benchmark.pedantic(rows)
