@@ -1,4 +1,4 @@
-"""The public face: vLLM's `LLM`, as loops around `Engine.step`."""
+"""The public face: vLLM's `LLM`, as loops around the engine's step."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence

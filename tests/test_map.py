@@ -37,5 +37,5 @@ def test_a_request_passes_the_landmarks_in_order(folder):
         llm.generate("hello world", tiny.greedy(2), use_tqdm=False)
     finally:
         sys.settrace(None)
-    assert "Engine.step" in entered
+    assert "Engine._run_batch" in entered
     assert entered == list(names.values())

@@ -70,8 +70,8 @@ class Engine:
     def step(self) -> list[RequestOutput]:
         """Run one batch. Returns each request from `add_request` that has got further."""
         with self.lock:
-            self._run_batch_safely()
-            # The batches are freed by now, so the garbage collector never meets them (lesson 9b).
+            self._run_batch_safely()  # `_run_batch`, with recovery from Ctrl-C and errors
+            # The batches are freed by now. Alive, they would set off more collections (lesson 9b).
             return self.outbox.collect()
 
     def _run_batch(self) -> None:

@@ -50,7 +50,7 @@ class TpModelWorker:
             return self.threads.call(self.runner.run, batch)
 
     def execute(self, batch: ModelWorkerBatch) -> None:
-        """What `Engine.step` does with its worker, for the other ranks."""
+        """What `Engine._run_batch` does with its worker, for the other ranks."""
         self.check_ready()
         self.run(self.prepare(batch))
 
