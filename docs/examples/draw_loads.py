@@ -104,7 +104,7 @@ def draw(path: Path, out: Path, given: dict[str, Any]) -> bool:
     print(f"{path.name}: {result.case.description}")
     print("Bytes loaded from each argument:")
     for argument, size in bytes_by_argument(result.traces).most_common():
-        print(f"  {argument:14}{size:12,}")
+        print(f"  {argument:20}{size:12,}")
     loaded = panels.loaded_bytes(result)
     least = result.case.least_bytes
     print(

@@ -81,6 +81,13 @@ def test_each_kind_of_mistake(kernel_of, line, words):
     assert words in complaint and len(complaint.splitlines()) <= 4
 
 
+def test_a_tensor_is_named_without_its_pointers_suffix(tmp_path):
+    source = SOURCE.format("tl.load(x_ptr + lanes)").replace("kernel(x,", "kernel(x_ptr,")
+    (tmp_path / "mine.py").write_text(source, encoding="utf-8")
+    kernel = runpy.run_path(str(tmp_path / "mine.py"))["kernel"]
+    assert "offset 6 of `x`, which has shape [6]" in complaint_of(kernel, torch.zeros(6), None, 6)
+
+
 def test_the_program_is_named(kernel_of):
     kernel = kernel_of("tl.load(x + tl.program_id(0) * 4 + tl.program_id(1))")
     assert "program (1, 2):" in complaint_of(kernel, torch.zeros(6), None, 6, grid=(2, 4))

@@ -12,8 +12,8 @@ A program in docs/examples, or one that has that folder on its path, wraps its w
 Each address must lie in the tensor that its pointer was made from, and is checked before memory is
 touched. Any other error in a kernel, such as `tl.arange(0, 12)`, is told in the same form:
 
-    docs/examples/ladder/attention_3_pages.py, line 62, in _attention_kernel, program 0:
-        blocks = tl.load(block_table + positions // BLOCK_SIZE)
+    docs/examples/ladder/attention_3_pages.py, line 81, in _attention_kernel, program 0:
+        blocks = tl.load(block_table_ptr + positions // BLOCK_SIZE)
     This load is out of bounds: it asks for offset 13 of `block_table`, which has shape [13].
     Its offsets run from 0 to 12. Is a mask missing, or is a stride or a size wrong?
 
@@ -32,7 +32,7 @@ import torch
 from torch import Tensor
 
 from kernelkit.explaining import BadAccess
-from kernelkit.traces import Trace, span
+from kernelkit.traces import Trace, span, tensor_name
 from nanoserve.kernels.backend import load_backend
 
 Report = Callable[[str], NoReturn]
@@ -90,8 +90,8 @@ def check_addresses(
     else:
         layout = "It has no elements."
     raise BadAccess(
-        f"This {verb} is out of bounds: it asks for offset {_offset(address, tensor)} of `{name}`, "
-        f"which has shape {list(tensor.shape)}.\n"
+        f"This {verb} is out of bounds: it asks for offset {_offset(address, tensor)} of "
+        f"`{tensor_name(name)}`, which has shape {list(tensor.shape)}.\n"
         f"{layout} Is a mask missing, or is a stride or a size wrong?"
     )
 
@@ -101,8 +101,8 @@ def check_numbers(numbers: np.ndarray, addresses: np.ndarray, name: str, tensor:
     is_nan = np.isnan(numbers)
     if is_nan.any():
         raise BadAccess(
-            f"This load gets NaN from offset {_offset(addresses[is_nan][0], tensor)} of `{name}`, "
-            f"which has shape {list(tensor.shape)}.\n"
+            f"This load gets NaN from offset {_offset(addresses[is_nan][0], tensor)} of "
+            f"`{tensor_name(name)}`, which has shape {list(tensor.shape)}.\n"
             "Nothing useful was stored there. Is a mask missing, or is the offset wrong?"
         )
 

@@ -59,6 +59,11 @@ def tensors_among(arguments: dict[str, Any]) -> dict[str, Tensor]:
     return {name: value for name, value in unwrapped.items() if isinstance(value, Tensor)}
 
 
+def tensor_name(argument: str) -> str:
+    """What a message or a picture calls the tensor that an argument points to."""
+    return argument.removesuffix("_ptr")
+
+
 def loads_from(tensor: Tensor, traces: list[Trace]) -> Loads:
     start, stop = span(tensor)
     by_program = defaultdict(list)  # the size of each load

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from kernelkit.traces import Trace
+from kernelkit.traces import Trace, tensor_name
 from torch import Tensor
 
 from loads.experiment import Experiment
@@ -171,7 +171,7 @@ def hand_over_panels(experiment: Experiment) -> list[Panel]:
     tensors: dict[int, tuple[str, Tensor]] = {}
     for trace in traces:
         for name, tensor in trace.tensors.items():
-            tensors.setdefault(tensor.data_ptr(), (name, tensor))
+            tensors.setdefault(tensor.data_ptr(), (tensor_name(name), tensor))
 
     panels = []
     for name, tensor in tensors.values():
@@ -215,7 +215,7 @@ def follow(experiment: Experiment, position: int) -> tuple[int, list[str]]:
         f"slot    = {block} * {block_size} + {position} % {block_size} = {slot}",
         f"offset  = ({slot} * {settings.kv_heads} + {kv_head}) * {settings.head_dim} = {offset}"
         f"   (for KV head {kv_head} of {settings.kv_heads})",
-        f"address = keys + {offset} * {keys.itemsize} bytes",
+        f"address = keys_ptr + {offset} * {keys.itemsize} bytes",
         f"loaded by {'; '.join(loaders) or 'no program'}",
     ]
 
