@@ -135,6 +135,10 @@ def _is_tritons_own(function: Callable) -> bool:
     return function.__module__.startswith("triton.")
 
 
+def is_one_pointer(value: Any) -> bool:
+    return isinstance(value, tl.tensor) and value.dtype.is_ptr() and value.handle.data.size == 1
+
+
 def value_of(scalar: Any) -> Any:
     """The Python number in one of an interpreted kernel's scalars. A pointer's is its address."""
     if isinstance(scalar, tl.tensor):

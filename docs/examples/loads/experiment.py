@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import harness
 import numpy as np
 from kernelkit.address_check import checked_kernels
-from kernelkit.interpreter_hooks import value_of
+from kernelkit.interpreter_hooks import is_one_pointer, value_of
 from kernelkit.traces import Trace
 from torch import Tensor
 
@@ -55,7 +55,8 @@ class Experiment:
     settings: Settings
     case: Case
     traces: list[Trace]
-    passes: list[Pass]  # empty unless the file is the pivot search
+    passes: list[Pass]  # empty unless the file has a pivot search
+    first_ranges: dict[int, tuple[float, float]]  # its `low` and `high`, by the row's address
     result: Tensor
     mistake: str | None  # how the result differs from the reference's
 
@@ -80,6 +81,7 @@ def run(path: Path, given: dict[str, Any]) -> Experiment:
     inputs = {name: case.inputs[name] for name in names if name in case.inputs}
     traces: list[Trace] = []
     passes = _record_passes(module)
+    first_ranges = _record_first_ranges(module)
     # A wrong kernel may compute with NaN. The check below reports that better than NumPy does.
     with (
         _errors_explained(path),
@@ -94,7 +96,7 @@ def run(path: Path, given: dict[str, Any]) -> Experiment:
     if not isinstance(result, Tensor):
         raise BadInput(f"`{function.__name__}` in {path} must return a tensor.")
     mistake = harness.find_mistake(result, case.expected)
-    return Experiment(path.name, settings, case, traces, passes, result, mistake)
+    return Experiment(path.name, settings, case, traces, passes, first_ranges, result, mistake)
 
 
 def _import(path: Path) -> ModuleType:
@@ -116,20 +118,49 @@ def _find_function(module: ModuleType, path: Path) -> Callable[..., Any]:
 
 
 def _record_passes(module: ModuleType) -> list[Pass]:
-    """A list that gains each call of the module's `_compare`, if that is as in the rung."""
+    """A list that gains each call of the module's `_compare`, if that takes a row and a pivot."""
     passes: list[Pass] = []
-    compare: Any = getattr(module, "_compare", None)
-    if getattr(compare, "arg_names", [])[:2] != ["row", "pivot"]:
-        return passes
 
-    def recorded(row: Any, pivot: Any, *args: Any, **kwargs: Any) -> Any:
-        results = compare(row, pivot, *args, **kwargs)
-        if isinstance(results, tuple) and len(results) == 3:
-            passes.append(Pass(*map(value_of, (row, pivot, *results))))
+    def record(row: int, arguments: dict[str, Any], results: Any) -> None:
+        if "pivot" in arguments and isinstance(results, tuple) and len(results) == 3:
+            passes.append(Pass(row, value_of(arguments["pivot"]), *map(value_of, results)))
+
+    _watch(module, "_compare", record)
+    return passes
+
+
+def _record_first_ranges(module: ModuleType) -> dict[int, tuple[float, float]]:
+    """A dict that gains the range of each search that is given one, as the engine's is."""
+    first_ranges: dict[int, tuple[float, float]] = {}
+
+    def record(row: int, arguments: dict[str, Any], results: Any) -> None:
+        if "low" in arguments and "high" in arguments:
+            first_ranges[row] = value_of(arguments["low"]), value_of(arguments["high"])
+
+    _watch(module, "_kth_largest", record)
+    return first_ranges
+
+
+def _watch(
+    module: ModuleType, name: str, record: Callable[[int, dict[str, Any], Any], None]
+) -> None:
+    """Call record(the row's address, arguments, results) after each call of a Triton helper.
+
+    The row is its first argument, under any name. A helper that begins with a tile is left out.
+    """
+    helper: Any = getattr(module, name, None)
+    if not getattr(helper, "arg_names", None):
+        return
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        results = helper(*args, **kwargs)
+        arguments = dict(zip(helper.arg_names, args)) | kwargs
+        row = arguments.get(helper.arg_names[0])
+        if is_one_pointer(row):
+            record(value_of(row), arguments, results)
         return results
 
-    vars(module)["_compare"] = recorded
-    return passes
+    vars(module)[name] = watched
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,7 +1,8 @@
 """Draw the pivot search in the first row of logits: a line for each pass, as the range closes in.
 
-The pivots and the counts are those of the kernel's own calls of `_compare`. The range is what the
-passes before have shown, so a kernel that narrows it wrongly has pivots outside it.
+The pivots and the counts are those of the kernel's own calls of `_compare`. The range starts as the
+whole row's, or as the one that `_kth_largest` was given. From there it is what the passes before
+have shown, so a kernel that narrows it wrongly has pivots outside it.
 """
 
 import math
@@ -30,8 +31,8 @@ def steps_of(experiment: Experiment) -> tuple[list[Step], float, float]:
     """The passes that have a finite pivot, and the range that is left after them."""
     logits = experiment.case.inputs["logits"][0]
     top_k = _top_k(experiment)
-    low = logits.min().item()
-    high = logits.max().item()
+    whole_row = logits.min().item(), logits.max().item()
+    low, high = experiment.first_ranges.get(logits.data_ptr(), whole_row)
     steps = []
     for row, pivot, num_above, above, below in experiment.passes:
         if row == logits.data_ptr() and math.isfinite(pivot):
@@ -39,7 +40,7 @@ def steps_of(experiment: Experiment) -> tuple[list[Step], float, float]:
             if num_above >= top_k:
                 low = max(low, above)
             else:
-                high = min(high, below)
+                high = max(low, min(high, below))  # a given `low` may be above the k-th largest
     return steps, low, high
 
 
@@ -72,7 +73,7 @@ def draw(page: Page, experiment: Experiment) -> None:
         outcome = "low rises" if step.num_above >= top_k else "high falls"
         page.text(LEFT + AXIS + max(HEADINGS.values()) + 16, page.y - 1, outcome)
         page.y += ROW_HEIGHT
-    page.row_label("the cut" if low == high else "not yet one value")
+    page.row_label("the threshold" if low == high else "not yet one value")
     _draw_range(page, x_of(low), x_of(high))
     _write_columns(page, [f"{low:.3f}", f"{high:.3f}"])
     page.y += 2 * ROW_HEIGHT
