@@ -30,8 +30,8 @@ def test_an_off_by_one_in_the_causal_mask(kernels, tmp_path):
 
 
 @pytest.mark.parametrize("turns", [2, 6])
-def test_a_decode_that_forgets_to_shrink_its_earlier_sums(kernels, tmp_path, monkeypatch, turns):
-    faulty = mutate(tmp_path, "attention.py", "acc * shrink[:, None]", "acc")
+def test_a_decode_that_forgets_to_rescale_its_earlier_sums(kernels, tmp_path, monkeypatch, turns):
+    faulty = mutate(tmp_path, "attention.py", "acc * rescale[:, None]", "acc")
     kernels.paged_attention = faulty["paged_attention"]
     test = test_attention.test_a_decodes_loop_past_its_first_turn
     with pytest.raises(AssertionError, match="not close"):
@@ -39,7 +39,7 @@ def test_a_decode_that_forgets_to_shrink_its_earlier_sums(kernels, tmp_path, mon
 
 
 def test_a_store_without_its_mask(kernels, tmp_path):
-    faulty = mutate(tmp_path, "activation.py", "* up, mask=mask)", "* up)")
+    faulty = mutate(tmp_path, "activation.py", "* up, mask=in_row)", "* up)")
     kernels.silu_and_mul = faulty["silu_and_mul"]
     with pytest.raises(Exception, match="out of bounds"):
         test_layers.test_silu_and_mul(kernels, torch.float32, 3)
