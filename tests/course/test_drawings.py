@@ -109,7 +109,8 @@ def test_int8_counts_a_byte_for_each_weight(draw):
 
 
 def test_int8_without_its_scales_is_red_and_wrong(draw, changed):
-    status, said, picture = draw(changed(INT8, " * tl.load(scales + outputs)", ""), "--tokens", 1)
+    mine = changed(INT8, " * tl.load(scales_ptr + outputs)", "")
+    status, said, picture = draw(mine, "--tokens", 1)
     assert status == 1 and "WRONG" in said and num_red(picture) == 1
 
 
@@ -127,7 +128,7 @@ def test_the_triangle_follows_the_loop(draw, changed):
     status, _, picture = draw(CAUSAL, "--seq-lens", 32, *ONE_HEAD)
     assert status == 0 and scores_of(picture) == [528, 240, 256] and num_red(picture) == 0
 
-    stop = "tl.minimum(first + ROWS, seq_len)"
+    stop = "tl.minimum(token_start + ROWS, seq_len)"
     status, _, picture = draw(changed(CAUSAL, stop, "seq_len"), "--seq-lens", 32, *ONE_HEAD)
     assert status == 0 and scores_of(picture) == [528, 496, 0]
 
@@ -141,13 +142,37 @@ def test_the_searchs_range_closes_in_on_the_kth_largest(draw):
     texts = re.findall(r">([^<]+)</text>", read(picture))
     steps = [texts[i + 1 : i + 5] for i, text in enumerate(texts) if text.startswith("pivot ")]
     assert status == 0 and len(steps) > 3
-    cut = logits.topk(7).values[-1].item()
+    threshold = logits.topk(7).values[-1].item()
     for step in steps:
         low, high, pivot, num_above = map(float, step)
-        assert low <= round(cut, 3) <= high and pivot == pytest.approx((low + high) / 2, abs=1e-3)
+        assert low <= round(threshold, 3) <= high
+        assert pivot == pytest.approx((low + high) / 2, abs=1e-3)
         assert (logits > pivot + 5e-4).sum() <= num_above <= (logits > pivot - 5e-4).sum()
-    end = texts.index("the cut")
-    assert texts[end + 1 : end + 3] == [f"{cut:.3f}"] * 2
+    end = texts.index("the threshold")
+    assert texts[end + 1 : end + 3] == [f"{threshold:.3f}"] * 2
+
+
+def test_a_search_is_drawn_whatever_its_row_is_called(draw, changed):
+    arguments = "--vocab-size", 900, "--top-k", 7
+    expected = read(draw(SEARCH, *arguments)[2])
+    mine = changed(SEARCH, "row_ptr", "start_of_row")
+    by_keyword = "_compare(pivot=pivot, start_of_row=start_of_row, VOCAB=VOCAB, TILE=TILE)"
+    mine = changed(mine, "_compare(start_of_row, pivot, VOCAB, TILE)", by_keyword)
+    status, _, picture = draw(mine, *arguments)
+    assert status == 0 and "the threshold" in expected
+    assert read(picture) == expected.replace("sampling_3_pivot_search.py", "mine.py")
+
+
+@pytest.mark.parametrize("top_k", [7, 50])
+def test_the_engines_search_starts_from_its_lower_bound(draw, top_k):
+    """With 5,000 logits each has a lane of its own, so the bound is the k-th largest already."""
+    status, _, picture = draw("kernels/sampling.py", "--top-k", top_k)
+    logits = importlib.import_module("harness").random_tensor(3, 5000)[0]
+    threshold = f"{logits.topk(top_k).values[-1]:.3f}"
+    texts = re.findall(r">([^<]+)</text>", read(picture))
+    start, end = texts.index("pivot 1"), texts.index("the threshold")
+    assert status == 0 and texts[start + 1 : start + 3] == [threshold, f"{logits.max():.3f}"]
+    assert texts[end + 1 : end + 3] == [threshold] * 2
 
 
 def test_ropes_page_shows_a_real_run(tmp_path, monkeypatch):

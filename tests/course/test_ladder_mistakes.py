@@ -65,12 +65,12 @@ def test_every_fault_is_stopped_at_its_line(mine, source, line, fault):
     if fault == "tile of 12":
         assert "power of 2" in what
     else:
-        tensor = re.search(r"tl\.(?:load|store)\((\w+)", code)[1].replace("row", "logits")
+        tensor = re.search(r"tl\.(?:load|store)\((\w+)_ptr", code)[1].replace("row", "logits")
         assert re.search(rf"offset \d+ of `{tensor}`", what)
 
 
 def test_the_ladders_page_shows_what_a_user_sees(tmp_path):
-    source = RUNGS["attention_3_pages"].replace(", mask=written, other=0)", ")")
+    source = RUNGS["attention_3_pages"].replace(", mask=in_range, other=0)", ")")
     (tmp_path / "attention_3_pages.py").write_text(source, encoding="utf-8")
     env = tiny.environment()
     env["PYTHONPATH"] += f":{LADDER}"
@@ -83,7 +83,7 @@ def test_beside_a_gpu_the_interpreter_goes_first(mine, monkeypatch):
     """Unchecked, as it would be on a GPU, this kernel gives the right answer."""
     monkeypatch.setattr(importlib.import_module("harness"), "ON_A_GPU", True)
     source = RUNGS["attention_3_pages"]
-    source = source.replace("keys + offsets, mask=written[:, None], other=0.0", "keys + offsets")
+    source = source.replace("kv_offsets, mask=kv_mask, other=0.0", "kv_offsets", 1)
     with pytest.raises(SystemExit, match="gets NaN from offset .* of `keys`"):
         runpy.run_path(str(mine(source)), run_name="__main__")
 

@@ -19,7 +19,7 @@ GROUPED = "docs/examples/ladder/attention_4_grouped_heads.py"
 PRODUCT = "docs/examples/ladder/matrix_product.py"
 SVG = "{http://www.w3.org/2000/svg}"
 LEAST = 2 * 37 * 2 * 32 * 4  # K and V, positions, KV heads, head_dim, bytes in fp32
-KEY_LOAD = "k = tl.load(keys + offsets, mask=written[:, None], other=0.0)"
+KEY_LOAD = "k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)"
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_a_kernel_that_ignores_the_table_is_drawn_and_called_wrong(draw, changed
 
 
 def test_a_load_out_of_bounds_is_stopped_and_its_line_named(draw, changed):
-    mine = changed(PAGES, "tl.load(keys + offsets,", "tl.load(keys + offsets + 4096,")
+    mine = changed(PAGES, "tl.load(keys_ptr + kv_offsets,", "tl.load(keys_ptr + kv_offsets + 4096,")
     lines = mine.read_text(encoding="utf-8").splitlines()
     (line,) = [number for number, text in enumerate(lines, start=1) if "+ 4096" in text]
     status, said, picture = draw(mine)

@@ -70,12 +70,12 @@ def test_rung_1_with_large_scores():
 
 @pytest.mark.parametrize("length", [1, 32, 75])
 def test_rung_2(length):
-    """When the peak rises, both of the sums so far have to shrink."""
+    """When the running max rises, both of the sums so far have to be rescaled."""
     attend("attention_2_online_softmax", *sequence(length, heads=4, kv_heads=2))
 
 
 def test_rung_2_with_large_scores():
-    """The peak is the largest score so far, and starts below every possible score."""
+    """The running max is the largest score so far, and starts below every possible score."""
     attend("attention_2_online_softmax", *steep_sequence())
 
 
@@ -97,12 +97,12 @@ def test_rung_3(length, block_size):
 
 @pytest.mark.parametrize("heads, kv_heads", [(6, 2), (2, 2), (18, 1)])
 def test_rung_4(heads, kv_heads):
-    """Each row has its own peak and sums, and the padding rows are neither loaded nor stored."""
+    """Each row has its own running max and sums. Padding rows are neither loaded nor stored."""
     attend_in_pages("attention_4_grouped_heads", 43, heads=heads, kv_heads=kv_heads, block_size=5)
 
 
 def test_rung_4_with_large_scores():
-    """One head's peak is of no use to another."""
+    """One head's running max is of no use to another."""
     attend_steeply_in_pages("attention_4_grouped_heads")
 
 
@@ -115,12 +115,12 @@ def test_rung_4_loads_a_key_once_for_its_group():
 
 @pytest.mark.parametrize("length", [9, 70, 130])
 def test_rung_5(length):
-    """A split's part counts by its share of the whole softmax's sum. There may be 1 to 4 splits."""
+    """A partial result counts by its share of the softmax's sum. There may be 1 to 4 splits."""
     attend_in_pages("attention_5_split_kv", length, heads=6, kv_heads=2, block_size=5)
 
 
 def test_rung_5_with_large_scores():
-    """A log-sum includes its split's peak, and the merge must not take its exp as it is."""
+    """A log-sum includes its split's running max, and the merge must not take its exp as it is."""
     attend_steeply_in_pages("attention_5_split_kv")
 
 
@@ -145,7 +145,7 @@ def test_rung_6(length):
 
 
 def test_rung_6_with_large_scores():
-    """Each token has its own peak."""
+    """Each token has its own running max."""
     attend_causally(*steep_sequence(20, num_queries=20))
 
 

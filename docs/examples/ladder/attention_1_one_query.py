@@ -25,44 +25,59 @@ def attention(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     out = torch.empty_like(query)
     grid = (num_heads,)
     _attention_kernel[grid](
-        query, keys, values, out, seq_len, scale,
-        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
+        query_ptr=query,
+        keys_ptr=keys,
+        values_ptr=values,
+        out_ptr=out,
+        seq_len=seq_len,
+        scale=scale,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
         COLUMNS=next_power_of_2(seq_len),
-    )  # fmt: skip
+    )
     return out
 
 
 @triton.jit
 def _attention_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
-    seq_len: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store one head's row of `out`: softmax(scale * its query's dot with each key) @ values.
+    query_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    keys_ptr: tl.tensor,  # [seq_len, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [seq_len, KV_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    seq_len: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,  # seq_len, rounded up to a power of 2
+) -> None:
+    """Store one head's result: softmax(scale * its query's dot with each key) @ values.
 
     The grid is (num_heads,), and each GROUP heads in a row share a KV head. One tile holds the
-    whole sequence: COLUMNS is `seq_len`, rounded up to a power of 2.
+    whole sequence.
     """
     head = tl.program_id(0)
     kv_head = head // GROUP
     dims = tl.arange(0, HEAD_DIM)
-    q = tl.load(query + head * HEAD_DIM + dims)  # [HEAD_DIM]
+    q = tl.load(query_ptr + head * HEAD_DIM + dims)  # [HEAD_DIM]
 
     positions = tl.arange(0, COLUMNS)
-    written = positions < seq_len  # [COLUMNS]
-    offsets = (positions[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-    k = tl.load(keys + offsets, mask=written[:, None], other=0.0)  # [COLUMNS, HEAD_DIM]
-    v = tl.load(values + offsets, mask=written[:, None], other=0.0)
+    in_range = positions < seq_len  # [COLUMNS]
+    kv_offsets = (positions[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+    kv_mask = in_range[:, None]
+    k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [COLUMNS, HEAD_DIM]
+    v = tl.load(values_ptr + kv_offsets, mask=kv_mask, other=0.0)
 
     scores = tl.sum(q * k, axis=1) * scale  # [COLUMNS]
-    scores = tl.where(written, scores, -float("inf"))
-    peak = tl.max(scores)
-    weights = tl.exp(scores - peak)
-    total = tl.sum(weights)
+    scores = tl.where(in_range, scores, -float("inf"))
+    max_score = tl.max(scores)
+    weights = tl.exp(scores - max_score)
+    total_weight = tl.sum(weights)
     acc = tl.sum(weights[:, None] * v, axis=0)
 
-    tl.store(out + head * HEAD_DIM + dims, acc / total)
+    result = acc / total_weight  # [HEAD_DIM]
+    tl.store(out_ptr + head * HEAD_DIM + dims, result)
 
 
 def main() -> None:

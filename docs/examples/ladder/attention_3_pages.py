@@ -29,21 +29,38 @@ def paged_attention(
     out = torch.empty_like(query)
     grid = (num_heads,)
     _attention_kernel[grid](
-        query, keys, values, out, block_table, seq_len, scale,
-        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, BLOCK_SIZE=block_size,
+        query_ptr=query,
+        keys_ptr=keys,
+        values_ptr=values,
+        out_ptr=out,
+        block_table_ptr=block_table,
+        seq_len=seq_len,
+        scale=scale,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        BLOCK_SIZE=block_size,
         COLUMNS=TILE_COLUMNS,
-    )  # fmt: skip
+    )
     return out
 
 
 @triton.jit
 def _attention_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
-    block_table: tl.tensor, seq_len: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store one head's row of `out`: softmax(scale * its query's dot with each key) @ values.
+    query_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    keys_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    block_table_ptr: tl.tensor,  # [the sequence's number of blocks]
+    seq_len: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,  # positions in one step of the walk
+) -> None:
+    """Store one head's result: softmax(scale * its query's dot with each key) @ values.
 
     The grid is (num_heads,), and each GROUP heads in a row share a KV head. The sequence has any
     length, and a load takes at most COLUMNS positions of it. Each key and value is loaded once.
@@ -53,30 +70,32 @@ def _attention_kernel(
     head = tl.program_id(0)
     kv_head = head // GROUP
     dims = tl.arange(0, HEAD_DIM)
-    q = tl.load(query + head * HEAD_DIM + dims)  # [HEAD_DIM]
+    q = tl.load(query_ptr + head * HEAD_DIM + dims)  # [HEAD_DIM]
 
-    peak = -float("inf")  # the largest score so far
-    total = 0.0  # the sum of the weights so far
+    running_max = -float("inf")  # the largest score so far
+    running_sum = 0.0  # the sum of the weights so far
     acc = tl.zeros([HEAD_DIM], tl.float32)  # the sum of the weighted values so far
     for start in range(0, seq_len, COLUMNS):
         positions = start + tl.arange(0, COLUMNS)
-        written = positions < seq_len  # [COLUMNS]
-        blocks = tl.load(block_table + positions // BLOCK_SIZE, mask=written, other=0)
+        in_range = positions < seq_len  # [COLUMNS]
+        blocks = tl.load(block_table_ptr + positions // BLOCK_SIZE, mask=in_range, other=0)
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE  # [COLUMNS]
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-        k = tl.load(keys + offsets, mask=written[:, None], other=0.0)  # [COLUMNS, HEAD_DIM]
-        v = tl.load(values + offsets, mask=written[:, None], other=0.0)
+        kv_offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_mask = in_range[:, None]
+        k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [COLUMNS, HEAD_DIM]
+        v = tl.load(values_ptr + kv_offsets, mask=kv_mask, other=0.0)
 
         scores = tl.sum(q * k, axis=1) * scale  # [COLUMNS]
-        scores = tl.where(written, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores))
-        weights = tl.exp(scores - new_peak)
-        shrink = tl.exp(peak - new_peak)  # earlier sums were relative to the old peak
-        total = total * shrink + tl.sum(weights)
-        acc = acc * shrink + tl.sum(weights[:, None] * v, axis=0)
-        peak = new_peak
+        scores = tl.where(in_range, scores, -float("inf"))
+        new_max = tl.maximum(running_max, tl.max(scores))
+        weights = tl.exp(scores - new_max)
+        rescale = tl.exp(running_max - new_max)  # earlier sums were relative to the old max
+        running_sum = running_sum * rescale + tl.sum(weights)
+        acc = acc * rescale + tl.sum(weights[:, None] * v, axis=0)
+        running_max = new_max
 
-    tl.store(out + head * HEAD_DIM + dims, acc / total)
+    result = acc / running_sum  # [HEAD_DIM]
+    tl.store(out_ptr + head * HEAD_DIM + dims, result)
 
 
 def main() -> None:

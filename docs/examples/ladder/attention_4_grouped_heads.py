@@ -30,23 +30,42 @@ def paged_attention(
     out = torch.empty_like(query)
     grid = (num_kv_heads,)
     _attention_kernel[grid](
-        query, keys, values, out, block_table, seq_len, scale,
-        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, BLOCK_SIZE=block_size,
-        ROWS=max(16, next_power_of_2(group)), COLUMNS=TILE_COLUMNS,
-    )  # fmt: skip
+        query_ptr=query,
+        keys_ptr=keys,
+        values_ptr=values,
+        out_ptr=out,
+        block_table_ptr=block_table,
+        seq_len=seq_len,
+        scale=scale,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        BLOCK_SIZE=block_size,
+        ROWS=max(16, next_power_of_2(group)),
+        COLUMNS=TILE_COLUMNS,
+    )
     return out
 
 
 @triton.jit
 def _attention_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
-    block_table: tl.tensor, seq_len: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store GROUP heads' rows of `out`: softmax(scale * a query's dot with each key) @ values.
+    query_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    keys_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    block_table_ptr: tl.tensor,  # [the sequence's number of blocks]
+    seq_len: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,  # GROUP, rounded up for `tl.dot`
+    COLUMNS: tl.constexpr,  # positions in one step of the walk
+) -> None:
+    """Store GROUP heads' results: softmax(scale * a query's dot with each key) @ values.
 
-    The grid is (KV_HEADS,), and ROWS is GROUP, rounded up for `tl.dot`. The sequence has any
+    The grid is (KV_HEADS,), and each GROUP heads in a row share a KV head. The sequence has any
     length, and a load takes at most COLUMNS positions of it. Each key and value is loaded once.
     Position p is at place p % BLOCK_SIZE of block block_table[p // BLOCK_SIZE]. No other slot may
     be loaded.
@@ -56,30 +75,33 @@ def _attention_kernel(
     heads = kv_head * GROUP + rows  # [ROWS]
     in_tile = (rows < GROUP)[:, None]  # the other rows are padding
     dims = tl.arange(0, HEAD_DIM)
-    q = tl.load(query + heads[:, None] * HEAD_DIM + dims, mask=in_tile, other=0.0)
+    query_offsets = heads[:, None] * HEAD_DIM + dims  # [ROWS, HEAD_DIM]
+    q = tl.load(query_ptr + query_offsets, mask=in_tile, other=0.0)
 
-    peak = tl.full([ROWS], -float("inf"), tl.float32)  # the largest score so far
-    total = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
+    running_max = tl.full([ROWS], -float("inf"), tl.float32)  # the largest score so far
+    running_sum = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
     acc = tl.zeros([ROWS, HEAD_DIM], tl.float32)  # the sum of the weighted values so far
     for start in range(0, seq_len, COLUMNS):
         positions = start + tl.arange(0, COLUMNS)
-        written = positions < seq_len  # [COLUMNS]
-        blocks = tl.load(block_table + positions // BLOCK_SIZE, mask=written, other=0)
+        in_range = positions < seq_len  # [COLUMNS]
+        blocks = tl.load(block_table_ptr + positions // BLOCK_SIZE, mask=in_range, other=0)
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE  # [COLUMNS]
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-        k = tl.load(keys + offsets, mask=written[:, None], other=0.0)  # [COLUMNS, HEAD_DIM]
-        v = tl.load(values + offsets, mask=written[:, None], other=0.0)
+        kv_offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_mask = in_range[:, None]
+        k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [COLUMNS, HEAD_DIM]
+        v = tl.load(values_ptr + kv_offsets, mask=kv_mask, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # [ROWS, COLUMNS]
-        scores = tl.where(written[None, :], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp(scores - new_peak[:, None])
-        shrink = tl.exp(peak - new_peak)  # earlier sums were relative to the old peak
-        total = total * shrink + tl.sum(weights, axis=1)
-        acc = acc * shrink[:, None] + tl.dot(weights, v, input_precision="ieee")
-        peak = new_peak
+        scores = tl.where(in_range[None, :], scores, -float("inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, axis=1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(running_max - new_max)  # earlier sums were relative to the old max
+        running_sum = running_sum * rescale + tl.sum(weights, axis=1)
+        acc = acc * rescale[:, None] + tl.dot(weights, v, input_precision="ieee")
+        running_max = new_max
 
-    tl.store(out + heads[:, None] * HEAD_DIM + dims, acc / total[:, None], mask=in_tile)
+    result = acc / running_sum[:, None]  # [ROWS, HEAD_DIM]
+    tl.store(out_ptr + query_offsets, result, mask=in_tile)
 
 
 def main() -> None:

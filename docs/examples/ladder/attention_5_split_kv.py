@@ -29,40 +29,68 @@ def paged_attention(
     group = num_heads // num_kv_heads
     scale = 1 / math.sqrt(head_dim)
     out = torch.empty_like(query)
-    per_split = cdiv(seq_len, MAX_SPLITS * TILE_COLUMNS) * TILE_COLUMNS  # whole tiles
-    num_splits = cdiv(seq_len, per_split)  # so that no split is empty
-    parts = query.new_empty(num_heads, num_splits, head_dim)
+    split_len = cdiv(seq_len, MAX_SPLITS * TILE_COLUMNS) * TILE_COLUMNS  # whole tiles
+    num_splits = cdiv(seq_len, split_len)  # so that no split is empty
+    partials = query.new_empty(num_heads, num_splits, head_dim)
     log_sums = query.new_empty(num_heads, num_splits)
     grid = (num_kv_heads, num_splits)
     _attention_kernel[grid](
-        query, keys, values, parts, log_sums, block_table, seq_len, per_split, scale,
-        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim, BLOCK_SIZE=block_size,
-        ROWS=max(16, next_power_of_2(group)), COLUMNS=TILE_COLUMNS,
-    )  # fmt: skip
-    _merge_kernel[(num_heads,)](
-        parts, log_sums, out, num_splits,
-        HEAD_DIM=head_dim, SPLITS=next_power_of_2(MAX_SPLITS),
-    )  # fmt: skip
+        query_ptr=query,
+        keys_ptr=keys,
+        values_ptr=values,
+        partials_ptr=partials,
+        log_sums_ptr=log_sums,
+        block_table_ptr=block_table,
+        seq_len=seq_len,
+        split_len=split_len,
+        scale=scale,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        BLOCK_SIZE=block_size,
+        ROWS=max(16, next_power_of_2(group)),
+        COLUMNS=TILE_COLUMNS,
+    )
+    merge_grid = (num_heads,)
+    _merge_kernel[merge_grid](
+        partials_ptr=partials,
+        log_sums_ptr=log_sums,
+        out_ptr=out,
+        num_splits=num_splits,
+        HEAD_DIM=head_dim,
+        SPLITS=next_power_of_2(MAX_SPLITS),
+    )
     return out
 
 
 @triton.jit
 def _attention_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, parts: tl.tensor, log_sums: tl.tensor,
-    block_table: tl.tensor, seq_len: int, per_split: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
+    query_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    keys_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [num_blocks, BLOCK_SIZE, KV_HEADS, HEAD_DIM]
+    partials_ptr: tl.tensor,  # [num_heads, num_splits, HEAD_DIM]
+    log_sums_ptr: tl.tensor,  # [num_heads, num_splits]
+    block_table_ptr: tl.tensor,  # [the sequence's number of blocks]
+    seq_len: int,
+    split_len: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,  # GROUP, rounded up for `tl.dot`
+    COLUMNS: tl.constexpr,  # positions in one step of the walk
+) -> None:
     """Store GROUP heads' attention over one split of the sequence, for `_merge_kernel` to join.
 
-    The grid is (KV_HEADS, num_splits), and ROWS is GROUP, rounded up for `tl.dot`. Split s has the
-    `per_split` positions from s * per_split on, or fewer where the sequence ends, but never none.
-    A load takes at most COLUMNS positions. Each key and value is loaded once.
+    The grid is (KV_HEADS, num_splits), and each GROUP heads in a row share a KV head. Split s has
+    the `split_len` positions from s * split_len on, or fewer where the sequence ends, but never
+    none. A load takes at most COLUMNS positions. Each key and value is loaded once.
     Position p is at place p % BLOCK_SIZE of block block_table[p // BLOCK_SIZE]. No other slot may
     be loaded.
 
-    parts     [num_heads, num_splits, HEAD_DIM]: the result, as if the split were the sequence
-    log_sums  [num_heads, num_splits]: the natural logarithm of the split's sum of exp(score)
+    Each head gets a partial result, which is its result as if the split were the whole sequence,
+    and a log-sum, which is the natural logarithm of the split's sum of exp(score).
     """
     kv_head = tl.program_id(0)
     split = tl.program_id(1)
@@ -71,57 +99,65 @@ def _attention_kernel(
     heads = kv_head * GROUP + rows  # [ROWS]
     in_tile = (rows < GROUP)[:, None]  # the other rows are padding
     dims = tl.arange(0, HEAD_DIM)
-    q = tl.load(query + heads[:, None] * HEAD_DIM + dims, mask=in_tile, other=0.0)
+    query_offsets = heads[:, None] * HEAD_DIM + dims  # [ROWS, HEAD_DIM]
+    q = tl.load(query_ptr + query_offsets, mask=in_tile, other=0.0)
 
-    peak = tl.full([ROWS], -float("inf"), tl.float32)  # the largest score so far
-    total = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
+    running_max = tl.full([ROWS], -float("inf"), tl.float32)  # the largest score so far
+    running_sum = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
     acc = tl.zeros([ROWS, HEAD_DIM], tl.float32)  # the sum of the weighted values so far
-    stop = tl.minimum((split + 1) * per_split, seq_len)
-    for start in range(split * per_split, stop, COLUMNS):
+    stop = tl.minimum((split + 1) * split_len, seq_len)
+    for start in range(split * split_len, stop, COLUMNS):
         positions = start + tl.arange(0, COLUMNS)
-        written = positions < stop  # [COLUMNS]
-        blocks = tl.load(block_table + positions // BLOCK_SIZE, mask=written, other=0)
+        in_range = positions < stop  # [COLUMNS]
+        blocks = tl.load(block_table_ptr + positions // BLOCK_SIZE, mask=in_range, other=0)
         slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE  # [COLUMNS]
-        offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-        k = tl.load(keys + offsets, mask=written[:, None], other=0.0)  # [COLUMNS, HEAD_DIM]
-        v = tl.load(values + offsets, mask=written[:, None], other=0.0)
+        kv_offsets = (slots[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_mask = in_range[:, None]
+        k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [COLUMNS, HEAD_DIM]
+        v = tl.load(values_ptr + kv_offsets, mask=kv_mask, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # [ROWS, COLUMNS]
-        scores = tl.where(written[None, :], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp(scores - new_peak[:, None])
-        shrink = tl.exp(peak - new_peak)  # earlier sums were relative to the old peak
-        total = total * shrink + tl.sum(weights, axis=1)
-        acc = acc * shrink[:, None] + tl.dot(weights, v, input_precision="ieee")
-        peak = new_peak
+        scores = tl.where(in_range[None, :], scores, -float("inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, axis=1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(running_max - new_max)  # earlier sums were relative to the old max
+        running_sum = running_sum * rescale + tl.sum(weights, axis=1)
+        acc = acc * rescale[:, None] + tl.dot(weights, v, input_precision="ieee")
+        running_max = new_max
 
-    own = heads * num_splits + split  # [ROWS]
-    tl.store(parts + own[:, None] * HEAD_DIM + dims, acc / total[:, None], mask=in_tile)
-    tl.store(log_sums + own, peak + tl.log(total), mask=rows < GROUP)
+    result = acc / running_sum[:, None]  # [ROWS, HEAD_DIM]
+    partial_rows = heads * num_splits + split  # [ROWS]
+    log_sums = running_max + tl.log(running_sum)
+    tl.store(partials_ptr + partial_rows[:, None] * HEAD_DIM + dims, result, mask=in_tile)
+    tl.store(log_sums_ptr + partial_rows, log_sums, mask=rows < GROUP)
 
 
 @triton.jit
 def _merge_kernel(
-    parts: tl.tensor, log_sums: tl.tensor, out: tl.tensor, num_splits: int,
-    HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store one head's row of `out`: the average of its parts, weighted by exp(log_sum).
+    partials_ptr: tl.tensor,  # [num_heads, num_splits, HEAD_DIM]
+    log_sums_ptr: tl.tensor,  # [num_heads, num_splits]
+    out_ptr: tl.tensor,  # [num_heads, HEAD_DIM]
+    num_splits: int,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,  # a power of 2, and at least num_splits
+) -> None:
+    """Store one head's result: the average of its partial results, weighted by exp(log-sum).
 
-    The grid is (num_heads,). `parts` is [num_heads, num_splits, HEAD_DIM], and `log_sums` is
-    [num_heads, num_splits]. SPLITS is a power of 2, and at least `num_splits`. A log-sum may be too
-    large for its exp to fit a float.
+    The grid is (num_heads,). A log-sum may be too large for its exp to fit a float.
     """
     head = tl.program_id(0)
     splits = tl.arange(0, SPLITS)
     dims = tl.arange(0, HEAD_DIM)
-    used = splits < num_splits
-    own = head * num_splits + splits  # [SPLITS]
-    log_sum = tl.load(log_sums + own, mask=used, other=-float("inf"))
-    part = tl.load(parts + own[:, None] * HEAD_DIM + dims, mask=used[:, None], other=0.0)
+    in_range = splits < num_splits
+    partial_mask = in_range[:, None]
+    partial_rows = head * num_splits + splits  # [SPLITS]
+    partial_offsets = partial_rows[:, None] * HEAD_DIM + dims  # [SPLITS, HEAD_DIM]
+    log_sums = tl.load(log_sums_ptr + partial_rows, mask=in_range, other=-float("inf"))
+    partials = tl.load(partials_ptr + partial_offsets, mask=partial_mask, other=0.0)
 
-    weights = tl.exp(log_sum - tl.max(log_sum))  # [SPLITS]
-    merged = tl.sum(weights[:, None] * part, axis=0) / tl.sum(weights)  # [HEAD_DIM]
-    tl.store(out + head * HEAD_DIM + dims, merged)
+    weights = tl.exp(log_sums - tl.max(log_sums))  # [SPLITS]
+    merged = tl.sum(weights[:, None] * partials, axis=0) / tl.sum(weights)  # [HEAD_DIM]
+    tl.store(out_ptr + head * HEAD_DIM + dims, merged)
 
 
 def main() -> None:

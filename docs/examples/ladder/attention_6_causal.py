@@ -28,21 +28,36 @@ def causal_attention(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     out = torch.empty_like(query)
     grid = (num_heads, cdiv(seq_len, TILE_ROWS))
     _attention_kernel[grid](
-        query, keys, values, out, seq_len, scale,
-        KV_HEADS=num_kv_heads, GROUP=group, HEAD_DIM=head_dim,
-        ROWS=TILE_ROWS, COLUMNS=TILE_COLUMNS,
-    )  # fmt: skip
+        query_ptr=query,
+        keys_ptr=keys,
+        values_ptr=values,
+        out_ptr=out,
+        seq_len=seq_len,
+        scale=scale,
+        KV_HEADS=num_kv_heads,
+        GROUP=group,
+        HEAD_DIM=head_dim,
+        ROWS=TILE_ROWS,
+        COLUMNS=TILE_COLUMNS,
+    )
     return out
 
 
 @triton.jit
 def _attention_kernel(
-    query: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
-    seq_len: int, scale: float,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store one head of ROWS tokens in `out`: softmax(scale * a query's dot with keys) @ values.
+    query_ptr: tl.tensor,  # [seq_len, num_heads, HEAD_DIM]
+    keys_ptr: tl.tensor,  # [seq_len, KV_HEADS, HEAD_DIM]
+    values_ptr: tl.tensor,  # [seq_len, KV_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [seq_len, num_heads, HEAD_DIM]
+    seq_len: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # query heads for each KV head
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,  # tokens in a tile
+    COLUMNS: tl.constexpr,  # positions in one step of the walk
+) -> None:
+    """Store one head's results for ROWS tokens: softmax(scale * a query's dot with keys) @ values.
 
     Token t sees the positions from 0 to t. The grid is (num_heads, tiles of ROWS tokens), and each
     GROUP heads in a row share a KV head. The last tile is cut short where the sequence ends.
@@ -50,35 +65,38 @@ def _attention_kernel(
     """
     head = tl.program_id(0)
     kv_head = head // GROUP
-    first = tl.program_id(1) * ROWS
-    tokens = first + tl.arange(0, ROWS)  # [ROWS]
+    token_start = tl.program_id(1) * ROWS
+    tokens = token_start + tl.arange(0, ROWS)  # [ROWS]
     in_tile = (tokens < seq_len)[:, None]  # the other rows are padding
     dims = tl.arange(0, HEAD_DIM)
-    own = (tokens[:, None] * KV_HEADS * GROUP + head) * HEAD_DIM + dims  # [ROWS, HEAD_DIM]
-    q = tl.load(query + own, mask=in_tile, other=0.0)
+    query_rows = tokens * KV_HEADS * GROUP + head
+    query_offsets = query_rows[:, None] * HEAD_DIM + dims  # [ROWS, HEAD_DIM]
+    q = tl.load(query_ptr + query_offsets, mask=in_tile, other=0.0)
 
-    peak = tl.full([ROWS], -float("inf"), tl.float32)  # the largest score so far
-    total = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
+    running_max = tl.full([ROWS], -float("inf"), tl.float32)  # the largest score so far
+    running_sum = tl.zeros([ROWS], tl.float32)  # the sum of the weights so far
     acc = tl.zeros([ROWS, HEAD_DIM], tl.float32)  # the sum of the weighted values so far
-    stop = tl.minimum(first + ROWS, seq_len)  # no token of this tile sees further
+    stop = tl.minimum(token_start + ROWS, seq_len)  # no token of this tile sees further
     for start in range(0, stop, COLUMNS):
         positions = start + tl.arange(0, COLUMNS)
-        written = positions < stop  # [COLUMNS]
-        offsets = (positions[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
-        k = tl.load(keys + offsets, mask=written[:, None], other=0.0)  # [COLUMNS, HEAD_DIM]
-        v = tl.load(values + offsets, mask=written[:, None], other=0.0)
+        in_range = positions < stop  # [COLUMNS]
+        kv_offsets = (positions[:, None] * KV_HEADS + kv_head) * HEAD_DIM + dims
+        kv_mask = in_range[:, None]
+        k = tl.load(keys_ptr + kv_offsets, mask=kv_mask, other=0.0)  # [COLUMNS, HEAD_DIM]
+        v = tl.load(values_ptr + kv_offsets, mask=kv_mask, other=0.0)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale  # [ROWS, COLUMNS]
         visible = positions[None, :] <= tokens[:, None]  # the causal mask
         scores = tl.where(visible, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights = tl.exp(scores - new_peak[:, None])
-        shrink = tl.exp(peak - new_peak)  # earlier sums were relative to the old peak
-        total = total * shrink + tl.sum(weights, axis=1)
-        acc = acc * shrink[:, None] + tl.dot(weights, v, input_precision="ieee")
-        peak = new_peak
+        new_max = tl.maximum(running_max, tl.max(scores, axis=1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(running_max - new_max)  # earlier sums were relative to the old max
+        running_sum = running_sum * rescale + tl.sum(weights, axis=1)
+        acc = acc * rescale[:, None] + tl.dot(weights, v, input_precision="ieee")
+        running_max = new_max
 
-    tl.store(out + own, acc / total[:, None], mask=in_tile)
+    result = acc / running_sum[:, None]  # [ROWS, HEAD_DIM]
+    tl.store(out_ptr + query_offsets, result, mask=in_tile)
 
 
 def main() -> None:

@@ -28,26 +28,45 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     out = x.new_empty(num_tokens, out_features)
     grid = (cdiv(num_tokens, TILE_TOKENS), cdiv(out_features, TILE_OUTPUTS))
     _linear_kernel[grid](
-        x, weight, out, num_tokens, in_features, out_features,
-        x.stride(0), x.stride(1), weight.stride(0), weight.stride(1),
-        TOKENS=TILE_TOKENS, OUTPUTS=TILE_OUTPUTS, INPUTS=TILE_INPUTS,
+        x_ptr=x,
+        weight_ptr=weight,
+        out_ptr=out,
+        num_tokens=num_tokens,
+        in_features=in_features,
+        out_features=out_features,
+        x_token_stride=x.stride(0),
+        x_input_stride=x.stride(1),
+        w_output_stride=weight.stride(0),
+        w_input_stride=weight.stride(1),
+        TOKENS=TILE_TOKENS,
+        OUTPUTS=TILE_OUTPUTS,
+        INPUTS=TILE_INPUTS,
         num_warps=NUM_WARPS,
-    )  # fmt: skip
+    )
     return out
 
 
 @triton.jit
 def _linear_kernel(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor,
-    num_tokens: int, in_features: int, out_features: int,
-    x_token_stride: int, x_input_stride: int, w_output_stride: int, w_input_stride: int,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store one [TOKENS, OUTPUTS] tile of `out` = x @ weight.T, cut short where `out` ends.
+    x_ptr: tl.tensor,  # [num_tokens, in_features]
+    weight_ptr: tl.tensor,  # [out_features, in_features]
+    out_ptr: tl.tensor,  # [num_tokens, out_features]
+    num_tokens: int,
+    in_features: int,
+    out_features: int,
+    x_token_stride: int,
+    x_input_stride: int,
+    w_output_stride: int,
+    w_input_stride: int,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    """Store one [TOKENS, OUTPUTS] tile of x @ weight.T, cut short where the result ends.
 
     The grid's first axis counts tiles of tokens, and its second tiles of outputs. A load takes at
-    most INPUTS inputs of each row. No tile need divide its size. x and `weight` have the strides
-    that are given, in elements, and `out` is contiguous.
+    most INPUTS inputs of each row. No tile need divide its size. x and the weight have the strides
+    that are given, in elements, and the result is contiguous.
     """
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -60,12 +79,12 @@ def _linear_kernel(
         is_input = inputs < in_features  # [INPUTS]
         x_offsets = tokens[:, None] * x_token_stride + inputs * x_input_stride
         w_offsets = outputs[:, None] * w_output_stride + inputs * w_input_stride
-        x_tile = tl.load(x + x_offsets, mask=is_token[:, None] & is_input, other=0.0)
-        w_tile = tl.load(weight + w_offsets, mask=is_output[:, None] & is_input, other=0.0)
+        x_tile = tl.load(x_ptr + x_offsets, mask=is_token[:, None] & is_input, other=0.0)
+        w_tile = tl.load(weight_ptr + w_offsets, mask=is_output[:, None] & is_input, other=0.0)
         acc += tl.dot(x_tile, tl.trans(w_tile), input_precision="ieee")  # [TOKENS, OUTPUTS]
 
     out_offsets = tokens[:, None] * out_features + outputs
-    tl.store(out + out_offsets, acc, mask=is_token[:, None] & is_output)
+    tl.store(out_ptr + out_offsets, acc, mask=is_token[:, None] & is_output)
 
 
 def main() -> None:

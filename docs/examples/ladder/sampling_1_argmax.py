@@ -19,37 +19,41 @@ def sample(logits: Tensor) -> Tensor:
     out = logits.new_empty(num_rows, dtype=torch.int64)
     grid = (num_rows,)
     _sample_kernel[grid](
-        logits, out,
-        VOCAB=vocab_size, TILE=TILE_TOKENS,
-    )  # fmt: skip
+        logits_ptr=logits,
+        out_ptr=out,
+        VOCAB=vocab_size,
+        TILE=TILE_TOKENS,
+    )
     return out
 
 
 @triton.jit
 def _sample_kernel(
-    logits: tl.tensor, out: tl.tensor,
-    VOCAB: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store in `out` the token of one row that has the largest logit, or in a tie the lowest id.
+    logits_ptr: tl.tensor,  # [num_rows, VOCAB]
+    out_ptr: tl.tensor,  # [num_rows]
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,  # logits in one load
+) -> None:
+    """Store the token of one row that has the largest logit, or in a tie the lowest id.
 
-    The grid is (num_rows,). A row has VOCAB logits, and a load takes at most TILE of them.
+    The grid is (num_rows,), and a load takes at most TILE logits.
     """
-    index = tl.program_id(0)
-    row = logits + index * VOCAB
+    row = tl.program_id(0)
+    row_ptr = logits_ptr + row * VOCAB
 
-    # A lane is one column of the tile. Each keeps the best score that it has seen, and its token.
-    best = tl.full([TILE], -INF, tl.float32)
-    winners = tl.zeros([TILE], tl.int32)
+    # A lane is one column of the tile. Each keeps its largest logit so far, and that token.
+    lane_maxes = tl.full([TILE], -INF, tl.float32)
+    lane_tokens = tl.zeros([TILE], tl.int32)
     for start in range(0, VOCAB, TILE):
         tokens = start + tl.arange(0, TILE)
-        x = tl.load(row + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
-        scores = x
-        winners = tl.where(scores > best, tokens, winners)
-        best = tl.maximum(scores, best)
+        logits = tl.load(row_ptr + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
+        is_larger = logits > lane_maxes
+        lane_tokens = tl.where(is_larger, tokens, lane_tokens)
+        lane_maxes = tl.maximum(logits, lane_maxes)
 
-    is_best = best == tl.max(best)
-    token = tl.min(tl.where(is_best, winners, VOCAB))  # in a tie, the lowest id
-    tl.store(out + index, token)
+    max_logit = tl.max(lane_maxes)
+    token = tl.min(tl.where(lane_maxes == max_logit, lane_tokens, VOCAB))  # in a tie, the lowest id
+    tl.store(out_ptr + row, token)
 
 
 def main() -> None:

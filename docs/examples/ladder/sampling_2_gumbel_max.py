@@ -26,49 +26,57 @@ def sample(logits: Tensor, temperature: Tensor, noise_keys: Tensor) -> Tensor:
     out = logits.new_empty(num_rows, dtype=torch.int64)
     grid = (num_rows,)
     _sample_kernel[grid](
-        logits, temperature, noise_keys, out,
-        VOCAB=vocab_size, TILE=TILE_TOKENS,
-    )  # fmt: skip
+        logits_ptr=logits,
+        temperature_ptr=temperature,
+        noise_keys_ptr=noise_keys,
+        out_ptr=out,
+        VOCAB=vocab_size,
+        TILE=TILE_TOKENS,
+    )
     return out
 
 
 @triton.jit
 def _sample_kernel(
-    logits: tl.tensor, temperatures: tl.tensor, noise_keys: tl.tensor, out: tl.tensor,
-    VOCAB: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store in `out` the token of one row that has the largest score, or in a tie the lowest id.
+    logits_ptr: tl.tensor,  # [num_rows, VOCAB]
+    temperature_ptr: tl.tensor,  # [num_rows]
+    noise_keys_ptr: tl.tensor,  # [num_rows]
+    out_ptr: tl.tensor,  # [num_rows]
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,  # logits in one load
+) -> None:
+    """Store the token of one row that has the largest score, or in a tie the lowest id.
 
-    The grid is (num_rows,). A row has VOCAB logits, and a load takes at most TILE of them.
-    A token's score is logit / temperature - log(noise), with `_noise` of the row's key.
+    The grid is (num_rows,), and a load takes at most TILE logits.
+    A token's score is logit / temperature - log(noise), with `_noise` of the row's noise key.
     """
-    index = tl.program_id(0)
-    row = logits + index * VOCAB
-    temperature = tl.load(temperatures + index)
-    key = tl.load(noise_keys + index)
+    row = tl.program_id(0)
+    row_ptr = logits_ptr + row * VOCAB
+    temperature = tl.load(temperature_ptr + row)
+    noise_key = tl.load(noise_keys_ptr + row)
 
-    # A lane is one column of the tile. Each keeps the best score that it has seen, and its token.
-    best = tl.full([TILE], -INF, tl.float32)
-    winners = tl.zeros([TILE], tl.int32)
+    # A lane is one column of the tile. Each keeps its largest score so far, and that token.
+    lane_scores = tl.full([TILE], -INF, tl.float32)
+    lane_tokens = tl.zeros([TILE], tl.int32)
     for start in range(0, VOCAB, TILE):
         tokens = start + tl.arange(0, TILE)
-        x = tl.load(row + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
-        scores = x / temperature - tl.log(_noise(key, tokens))
-        winners = tl.where(scores > best, tokens, winners)
-        best = tl.maximum(scores, best)
+        logits = tl.load(row_ptr + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
+        scores = logits / temperature - tl.log(_noise(noise_key, tokens))
+        lane_tokens = tl.where(scores > lane_scores, tokens, lane_tokens)
+        lane_scores = tl.maximum(scores, lane_scores)
 
-    is_best = best == tl.max(best)
-    token = tl.min(tl.where(is_best, winners, VOCAB))  # in a tie, the lowest id
-    tl.store(out + index, token)
+    is_best = lane_scores == tl.max(lane_scores)
+    token = tl.min(tl.where(is_best, lane_tokens, VOCAB))  # in a tie, the lowest id
+    tl.store(out_ptr + row, token)
 
 
 @triton.jit
-def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _noise(noise_key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Exponential noise for each token, in fp32, from the hash that kernels/noise.py defines.
 
-    `key` is one int32, and `tokens` is a tile of ids. The hash works in unsigned 32-bit integers.
+    `noise_key` is one int32, and `tokens` a tile of ids. The hash uses unsigned 32-bit integers.
     """
-    x = key.to(tl.uint32, bitcast=True) + tokens.to(tl.uint32) * STEP
+    x = noise_key.to(tl.uint32, bitcast=True) + tokens.to(tl.uint32) * STEP
     x = (x ^ (x >> 16)) * MIX_1
     x = (x ^ (x >> 13)) * MIX_2
     uniform = ((x >> 1).to(tl.float32) + 0.5) * TO_UNIFORM  # between 0 and 1

@@ -26,62 +26,75 @@ def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, noise_keys: Tenso
     out = logits.new_empty(num_rows, dtype=torch.int64)
     grid = (num_rows,)
     _sample_kernel[grid](
-        logits, temperature, top_k, noise_keys, out,
-        VOCAB=vocab_size, TILE=TILE_TOKENS,
-    )  # fmt: skip
+        logits_ptr=logits,
+        temperature_ptr=temperature,
+        top_k_ptr=top_k,
+        noise_keys_ptr=noise_keys,
+        out_ptr=out,
+        VOCAB=vocab_size,
+        TILE=TILE_TOKENS,
+    )
     return out
 
 
 @triton.jit
 def _sample_kernel(
-    logits: tl.tensor, temperatures: tl.tensor, top_ks: tl.tensor, noise_keys: tl.tensor,
-    out: tl.tensor,
-    VOCAB: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Store in `out` the token of one row that has the largest score, or in a tie the lowest id.
+    logits_ptr: tl.tensor,  # [num_rows, VOCAB]
+    temperature_ptr: tl.tensor,  # [num_rows]
+    top_k_ptr: tl.tensor,  # [num_rows]
+    noise_keys_ptr: tl.tensor,  # [num_rows]
+    out_ptr: tl.tensor,  # [num_rows]
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,  # logits in one load
+) -> None:
+    """Store the token of one row that has the largest score, or in a tie the lowest id.
 
-    The grid is (num_rows,). A row has VOCAB logits, and a load takes at most TILE of them.
-    A token's score is logit / temperature - log(noise), with `_noise` of the row's key.
+    The grid is (num_rows,), and a load takes at most TILE logits.
+    A token's score is logit / temperature - log(noise), with `_noise` of the row's noise key.
     A token whose logit is below the row's `_kth_largest` cannot win.
     """
-    index = tl.program_id(0)
-    row = logits + index * VOCAB
-    temperature = tl.load(temperatures + index)
-    key = tl.load(noise_keys + index)
-    top_k = tl.load(top_ks + index)
-    cut = _kth_largest(row, top_k, VOCAB, TILE)
+    row = tl.program_id(0)
+    row_ptr = logits_ptr + row * VOCAB
+    temperature = tl.load(temperature_ptr + row)
+    top_k = tl.load(top_k_ptr + row)
+    noise_key = tl.load(noise_keys_ptr + row)
+    threshold = _kth_largest(row_ptr, top_k, VOCAB, TILE)
 
-    # A lane is one column of the tile. Each keeps the best score that it has seen, and its token.
-    best = tl.full([TILE], -INF, tl.float32)
-    winners = tl.zeros([TILE], tl.int32)
+    # A lane is one column of the tile. Each keeps its largest score so far, and that token.
+    lane_scores = tl.full([TILE], -INF, tl.float32)
+    lane_tokens = tl.zeros([TILE], tl.int32)
     for start in range(0, VOCAB, TILE):
         tokens = start + tl.arange(0, TILE)
-        x = tl.load(row + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
-        scores = x / temperature - tl.log(_noise(key, tokens))
-        scores = tl.where(x >= cut, scores, -INF)
-        winners = tl.where(scores > best, tokens, winners)
-        best = tl.maximum(scores, best)
+        logits = tl.load(row_ptr + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
+        scores = logits / temperature - tl.log(_noise(noise_key, tokens))
+        is_candidate = logits >= threshold
+        scores = tl.where(is_candidate, scores, -INF)
+        lane_tokens = tl.where(scores > lane_scores, tokens, lane_tokens)
+        lane_scores = tl.maximum(scores, lane_scores)
 
-    is_best = best == tl.max(best)
-    token = tl.min(tl.where(is_best, winners, VOCAB))  # in a tie, the lowest id
-    tl.store(out + index, token)
+    is_best = lane_scores == tl.max(lane_scores)
+    token = tl.min(tl.where(is_best, lane_tokens, VOCAB))  # in a tie, the lowest id
+    tl.store(out_ptr + row, token)
 
 
 @triton.jit
 def _kth_largest(
-    row: tl.tensor, k: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+    row_ptr: tl.tensor,  # [VOCAB]
+    k: int,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The k-th largest of the VOCAB logits at `row`, exactly, found with passes of `_compare`.
+    """The k-th largest of the row's logits, exactly, found with passes of `_compare`.
 
     Logits of minus infinity do not count. If fewer than k are left, it is the smallest of them.
     """
     # The range from `low` to `high` always holds the answer, and narrows to one value.
-    _, low, _ = _compare(row, -INF, VOCAB, TILE)  # the smallest finite logit
-    _, _, high = _compare(row, INF, VOCAB, TILE)  # the largest
+    _, low, _ = _compare(row_ptr, -INF, VOCAB, TILE)  # the smallest finite logit
+    _, _, high = _compare(row_ptr, INF, VOCAB, TILE)  # the largest
     while low < high:
         middle = (low + high) / 2
         pivot = tl.where(middle < high, middle, low)  # between neighbouring floats it may round up
-        count, above, below = _compare(row, pivot, VOCAB, TILE)
+        count, above, below = _compare(row_ptr, pivot, VOCAB, TILE)
         if count >= k:
             low = above
         else:
@@ -90,8 +103,13 @@ def _kth_largest(
 
 
 @triton.jit
-def _compare(row: tl.tensor, pivot: float, VOCAB: tl.constexpr, TILE: tl.constexpr) -> tuple:
-    """One pass over the VOCAB logits at `row`, TILE at a time. Returns three numbers.
+def _compare(
+    row_ptr: tl.tensor,  # [VOCAB]
+    pivot: float,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple:
+    """One pass over the row's logits, TILE at a time. Returns three numbers.
 
     They are how many logits exceed the pivot, the least of those (or INF), and the largest of the
     others (or -INF).
@@ -101,21 +119,21 @@ def _compare(row: tl.tensor, pivot: float, VOCAB: tl.constexpr, TILE: tl.constex
     below = tl.full([TILE], -INF, tl.float32)
     for start in range(0, VOCAB, TILE):
         tokens = start + tl.arange(0, TILE)
-        x = tl.load(row + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
-        exceeds = x > pivot
+        logits = tl.load(row_ptr + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
+        exceeds = logits > pivot
         counts += exceeds.to(tl.int32)
-        above = tl.minimum(above, tl.where(exceeds, x, INF))
-        below = tl.maximum(below, tl.where(exceeds, -INF, x))
+        above = tl.minimum(above, tl.where(exceeds, logits, INF))
+        below = tl.maximum(below, tl.where(exceeds, -INF, logits))
     return tl.sum(counts), tl.min(above), tl.max(below)
 
 
 @triton.jit
-def _noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _noise(noise_key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Exponential noise for each token, in fp32, from the hash that kernels/noise.py defines.
 
-    `key` is one int32, and `tokens` is a tile of ids. The hash works in unsigned 32-bit integers.
+    `noise_key` is one int32, and `tokens` a tile of ids. The hash uses unsigned 32-bit integers.
     """
-    x = key.to(tl.uint32, bitcast=True) + tokens.to(tl.uint32) * STEP
+    x = noise_key.to(tl.uint32, bitcast=True) + tokens.to(tl.uint32) * STEP
     x = (x ^ (x >> 16)) * MIX_1
     x = (x ^ (x >> 13)) * MIX_2
     uniform = ((x >> 1).to(tl.float32) + 0.5) * TO_UNIFORM  # between 0 and 1
