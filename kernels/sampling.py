@@ -205,7 +205,7 @@ def _compare(
         logits = tl.load(row_ptr + tokens, mask=tokens < VOCAB, other=-INF)  # [TILE]
         counts += (logits > pivot).to(tl.int32)
         above = tl.minimum(above, tl.where(logits > pivot, logits, INF))
-        below = tl.maximum(below, tl.where(logits <= pivot, logits, -INF))
+        below = tl.maximum(below, tl.where(logits <= pivot, logits, -INF))  # NaN is in neither
     return tl.sum(counts), tl.min(above), tl.max(below)
 
 
