@@ -55,8 +55,9 @@ class InputBatch:
         self.token_ids = np.zeros((max_num_seqs, max_model_len), np.int32)
         self.block_table = np.zeros((max_num_seqs, math.ceil(max_model_len / block_size)), np.int32)
         # One list of drafts for each place, made here once and only ever refilled. So the
-        # scheduler's lists die with their step, and under `generate` fewer of them reach the
-        # garbage collector's older generations. It saves no time that we can measure (lesson 9b).
+        # scheduler's lists die with their step, and few reach the garbage collector's older
+        # generations. Refilling costs a little more than assigning, and at 256 requests neither
+        # shows in a step's time. It could pay with thousands, in an unfrozen process (lesson 9b).
         self.spec_token_ids: list[list[int]] = [[] for _ in range(max_num_seqs)]
         self.has_drafts = False
 

@@ -4,6 +4,7 @@ import gc
 import weakref
 
 from nanoserve import LLM
+from nanoserve.engine.completion import ParentRequest
 
 
 def test_a_notebooks_failed_cell_does_not_keep_the_old_engine(folder):
@@ -23,3 +24,20 @@ def test_a_notebooks_failed_cell_does_not_keep_the_old_engine(folder):
     gc.collect()
     assert old_engine() is None
     llm.close()
+
+
+def test_a_steps_batches_are_freed_before_its_outputs_are_made(folder, monkeypatch):
+    """Or the collection that the outputs set off would promote the scheduler's lists."""
+    engine = tiny.engine(folder).engine
+    batches, alive = [], []
+    engine.observer = lambda *step: batches.extend(map(weakref.ref, step[:3]))
+    output = ParentRequest.output
+
+    def note_the_living(parent):
+        alive.extend(batch() is not None for batch in batches)
+        return output(parent)
+
+    monkeypatch.setattr(ParentRequest, "output", note_the_living)
+    engine.add_request("a", [5], tiny.greedy(3))
+    engine.step()
+    assert alive == [False, False, False]
