@@ -232,7 +232,8 @@ def forward_on_meta(folder, monkeypatch):
     from tests.kernels.triton_internals import intercept_launches
 
     def check_devices(launch, kernel, args, kwargs):
-        assert all(arg.is_meta for arg in args if torch.is_tensor(arg)), "wrong device"
+        tensors = [arg for arg in (*args, *kwargs.values()) if torch.is_tensor(arg)]
+        assert tensors and all(tensor.is_meta for tensor in tensors), "wrong device"
         launches.append(kernel)
 
     tiny.engine(folder, backend="triton")  # has Triton's interpreter started
