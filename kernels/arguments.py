@@ -24,3 +24,8 @@ def dense(
     if shape is not None and tensor.shape != shape:
         tensor = tensor.expand(shape)  # raises if it does not fit
     return tensor.contiguous()
+
+
+def any_given(more: tuple, named: dict) -> bool:
+    """Is a further argument in use, such as a lab adds? Numba leaves that call to the reference."""
+    return any(argument is not None for argument in (*more, *named.values()))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels import reference
+from nanoserve.kernels.arguments import any_given
 from nanoserve.kernels.cpu import simd
 from nanoserve.kernels.cpu.compiler import inlined
 from nanoserve.kernels.cpu.exp import exp
@@ -70,10 +71,9 @@ def plan_attention(
     *more: Any,
     **named: Any,
 ) -> Plan:
-    """A step that uses a further argument, such as a lab adds, is left to the reference."""
     usual = query_starts, seq_lens, block_table, max_query_len, num_prompts, query_shape, keys
     for_reference = partial(reference.plan_attention, *usual, *more, **named)
-    if any(argument is not None for argument in (*more, *named.values())):
+    if any_given(more, named):
         return Plan(shapes=None, num_tiles=0, tables=[], for_reference=for_reference)
     num_kv_heads = keys.shape[2]
     group = query_shape[1] // num_kv_heads
@@ -87,7 +87,11 @@ def plan_attention(
     )
 
 
-def paged_attention(query: Tensor, keys: Tensor, values: Tensor, plan: Plan) -> Tensor:
+def paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, plan: Plan, *more: Any, **named: Any
+) -> Tensor:
+    if any_given(more, named):
+        return reference.paged_attention(query, keys, values, plan.for_reference(), *more, **named)
     shape = query.shape
     if (shape, keys.shape) == plan.shapes:
         query = query.contiguous()  # a copy is much quicker than the reference

@@ -1,9 +1,12 @@
 """The small kernels: the norm, the activation, and RoPE with the write into the KV cache."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
 from nanoserve.kernels import reference
+from nanoserve.kernels.arguments import any_given
 from nanoserve.kernels.cpu.compiler import inlined
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.tensors import Array, Unfit, check_types, empty
@@ -86,7 +89,12 @@ def rope_and_write_kv(
     values: Tensor,
     norm: Tensor | None,
     eps: float,
+    *more: Any,
+    **named: Any,
 ) -> Tensor:
+    usual = qkv, cos, sin, slot_mapping, keys, values, norm, eps
+    if any_given(more, named):
+        return reference.rope_and_write_kv(*usual, *more, **named)
     num_tokens, num_all_heads, head_dim = qkv.shape
     query = empty(num_tokens, num_all_heads - 2 * keys.shape[2], head_dim)
     weights = NO_NORM if norm is None else norm
@@ -96,7 +104,7 @@ def rope_and_write_kv(
         )
     except Unfit:
         check_types(qkv, cos, sin, keys, values, weights)
-        return reference.rope_and_write_kv(qkv, cos, sin, slot_mapping, keys, values, norm, eps)
+        return reference.rope_and_write_kv(*usual)
     return query
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanoserve.kernels import reference
-from nanoserve.kernels.arguments import dense
+from nanoserve.kernels.arguments import any_given, dense
 from nanoserve.kernels.cpu.compiler import inlined, kernel
 from nanoserve.kernels.cpu.exp import exp
 from nanoserve.kernels.cpu.tensors import CPU, FP32, Array
@@ -25,8 +25,7 @@ def sample(
     *more: Any,
     **named: Any,
 ) -> Tensor:
-    """A step that uses a further argument, such as a lab adds, is left to the reference."""
-    if any(argument is not None for argument in (*more, *named.values())):
+    if any_given(more, named):
         return reference.sample(
             logits, temperature, min_p, top_k, top_p, noise_keys, *more, **named
         )

@@ -150,6 +150,22 @@ def test_an_argument_that_a_lab_adds_goes_to_the_reference(monkeypatch):
     torch.testing.assert_close(kernels.paged_attention(*arguments), expected.float())
 
 
+def test_a_further_argument_of_the_caches_kernels_goes_to_the_reference(monkeypatch):
+    arguments, expected = paged_case(named_backend("numba"), MIXED, torch.float32)
+    query, keys, values, _ = arguments
+    qkv = torch.cat([query, keys[0, :1].expand(len(query), -1, -1).repeat(1, 2, 1)], dim=1)
+    ones, slots = torch.ones_like(query[:, :1]), torch.arange(len(query))
+    for_rope = qkv, ones, 0 * ones, slots, keys, values, None, 0.0
+    for name in "paged_attention", "rope_and_write_kv":
+        monkeypatch.setattr(reference, name, lambda *args, extra: extra)
+
+    assert numba_backend.paged_attention(*arguments, extra="used") == "used"
+    assert numba_backend.rope_and_write_kv(*for_rope, extra="used") == "used"
+    attended = numba_backend.paged_attention(*arguments, extra=None)
+    torch.testing.assert_close(attended, expected.float())
+    torch.testing.assert_close(numba_backend.rope_and_write_kv(*for_rope, extra=None), query)
+
+
 @pytest.mark.parametrize("block_size", [1, 5, 16])
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_an_unchanged_decoder_never_needs_the_reference(
