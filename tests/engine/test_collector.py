@@ -1,10 +1,11 @@
-"""An LLM keeps nothing of its caller's alive."""
+"""An LLM keeps nothing of its caller's alive, and a step keeps nothing longer than it must."""
 
 import gc
 import weakref
 
 from nanoserve import LLM
 from nanoserve.engine.completion import ParentRequest
+from tests import tiny
 
 
 def test_a_notebooks_failed_cell_does_not_keep_the_old_engine(folder):
