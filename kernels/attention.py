@@ -64,7 +64,7 @@ def _launch_attention(
     _, num_heads, head_dim = query.shape
     _, block_size, num_kv_heads, _ = keys.shape
     tile_dims = max(16, next_power_of_2(head_dim))  # `tl.dot` needs 16
-    is_large = launch.tile_rows * tile_dims > 8192
+    is_large = launch.tile_rows * tile_dims > 8192  # then `acc` needs more threads' registers
     grid = (len(launch.tile_seqs) * num_kv_heads,)
     _attention_kernel[grid](
         query_ptr=query,
@@ -112,12 +112,12 @@ def _attention_kernel(
     scale: float,
     IS_DECODE: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,  # query heads for each KV head
+    GROUP: tl.constexpr,  # query heads for each KV head, so num_heads is KV_HEADS * GROUP
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,  # (token, head) pairs in a tile
     COLUMNS: tl.constexpr,  # positions in one step of the walk
-    DIMS: tl.constexpr,  # HEAD_DIM, rounded up to a power of 2
+    DIMS: tl.constexpr,  # HEAD_DIM, rounded up to a power of 2, and at least 16
 ) -> None:
     # Find this program's work. Those that start together take one tile's KV heads, which are
     # neighbours in memory.
@@ -128,17 +128,18 @@ def _attention_kernel(
         return
     tile_start = tl.load(tile_starts_ptr + seq)
     tile_stop = tl.load(tile_starts_ptr + seq + 1)
+    tokens_per_tile = ROWS // GROUP
     if IS_DECODE:  # all the queries, and a share of the positions
         token_start = 0
         split = tile - tile_start
         num_splits = tile_stop - tile_start
     else:  # a share of the queries. The last ones have the longest walk, so they start first.
-        token_start = (tile_stop - 1 - tile) * (ROWS // GROUP)
+        token_start = (tile_stop - 1 - tile) * tokens_per_tile
         split = 0
         num_splits = 1
     query_start = tl.load(query_starts_ptr + seq)
     query_len = tl.load(query_starts_ptr + seq + 1) - query_start
-    token_stop = tl.minimum(token_start + ROWS // GROUP, query_len)
+    token_stop = tl.minimum(token_start + tokens_per_tile, query_len)
 
     # Load the queries. A row's token counts from the first of its sequence's queries.
     rows = tl.arange(0, ROWS)

@@ -86,7 +86,7 @@ def plan_attention(
     seq_lens: Tensor,
     block_table: Tensor,
     max_query_len: int,
-    num_prompts: int,
+    num_prompts: int,  # at least this many sequences are prefills
     query_shape: tuple[int, int, int],
     keys: Tensor,
 ) -> Plan:

@@ -151,11 +151,12 @@ def _min_p_threshold(min_p: float, max_logit: float, temperature: float) -> tl.t
 
 @triton.jit
 def _top_k_lower_bound(lane_maxes: tl.tensor, k: int, low: float, high: float) -> tl.tensor:
-    """The k-th largest of the lanes' maxima, or `low` if that is larger, by bisection.
+    """Raise `low` towards the k-th largest of the lanes' maxima, by bisection.
 
-    It costs no memory traffic. It is the k-th largest logit, unless two of the top k share a lane.
+    At least k logits reach that, so it bounds the k-th largest logit from below, at no cost in
+    memory traffic. The two are equal, unless two of the top k share a lane.
     """
-    for _ in range(20):
+    for _ in range(20):  # this leaves a millionth of the range, and `_kth_largest` does the rest
         middle = (low + high) / 2
         reaches = lane_maxes >= middle  # [TILE]
         nearest = tl.min(tl.where(reaches, lane_maxes, INF))

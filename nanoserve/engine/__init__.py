@@ -1,1 +1,1 @@
-"""Takes requests in, runs the steps, and turns tokens into outputs. Start at `Engine.step`."""
+"""Takes requests in, runs the steps, and makes the outputs. Start at `Engine._run_batch`."""

@@ -1,4 +1,4 @@
-"""The engine: one step at a time, from the scheduler to the worker and back. Start at `step`."""
+"""The engine: one step at a time, from the scheduler to the worker and back. See `_run_batch`."""
 
 import threading
 import weakref
@@ -67,15 +67,8 @@ class Engine:
 
     # The step.
 
-    def step(self) -> list[RequestOutput]:
-        """Run one batch. Returns each request from `add_request` that has got further."""
-        with self.lock:
-            self._run_batch_safely()  # `_run_batch`, with recovery from Ctrl-C and errors
-            # The batches are freed by now. Alive, they would set off more collections (lesson 9b).
-            return self.outbox.collect()
-
     def _run_batch(self) -> None:
-        """The hand-overs: from the scheduler to the worker, to the device, and back."""
+        """One step's hand-overs: from the scheduler to the worker, to the device, and back."""
         schedule_batch = self.scheduler.schedule()  # requests, budgets and blocks
         worker_batch = schedule_batch.hand_over()  # plain data: what has changed
         with self._on_other_ranks(TpModelWorker.execute, worker_batch):
@@ -104,6 +97,13 @@ class Engine:
     def _retire(self, completion: Completion) -> None:
         del self.unfinished[completion.request.id]
         self.scheduler.remove(completion.request)
+
+    def step(self) -> list[RequestOutput]:
+        """Run one batch. Returns each request from `add_request` that has got further."""
+        with self.lock:
+            self._run_batch_safely()  # `_run_batch`, with recovery from Ctrl-C and errors
+            # The batches are freed by now. Alive, they would set off more collections (lesson 9b).
+            return self.outbox.collect()
 
     def advance(self, parent: ParentRequest) -> bool:
         """Step unless `parent` has finished, and say if it has. Leaves the outbox as it is."""
