@@ -49,11 +49,11 @@ def test_next_visits_every_page_in_the_readmes_order(site):
 
 def test_a_link_to_a_function_lands_on_it(site):
     link = re.search(
-        r'href="([^"#]+)#(line-\d+)"><code[^>]*><span[^>]*>Engine\.step<',
+        r'href="([^"#]+)#(line-\d+)"><code[^>]*><span[^>]*>Engine\._run_batch<',
         read(site / "00-map.html"),
     )
     line = read(site / link[1]).partition(f'id="{link[2]}"')[2].partition("\n")[0]
-    assert "def step(self" in re.sub(r"<[^>]*>", "", line)
+    assert "def _run_batch(self" in re.sub(r"<[^>]*>", "", line)
 
 
 @pytest.mark.parametrize("lesson", ["01-life-of-a-request", "03-scheduling"])

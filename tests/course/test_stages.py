@@ -207,7 +207,8 @@ def test_no_solution_is_left_in_the_copy(tmp_path):
         for name, node in after.items():
             assert ast.dump(node.args) == ast.dump(before[name].args)
             assert ast.get_docstring(node) == ast.get_docstring(before[name])
-    telling = {line for line in telling if not line.endswith(",")}  # as a list of arguments does
+    # An argument's line ends in a comma and perhaps its shape, and a rung's signature may have it.
+    telling = {line for line in telling if not line.partition("  # ")[0].endswith(",")}
     assert len(telling) > 100
 
     for path, data in contents(copy).items():

@@ -44,7 +44,7 @@ FAULTS = {
         old="if slot < 0:",
         new="if slot < -1:",
         test="test_the_product[powers of two]",
-        message="offset -1024 of `a_ptr`",
+        message="offset -1024 of `a`",
     ),
     "6, the scales are forgotten": Fault(
         lab=6,
