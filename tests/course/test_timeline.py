@@ -1,6 +1,5 @@
 """docs/examples/timeline.py: what it records, what it survives, and its page in a real browser."""
 
-import importlib.util
 import json
 import shutil
 import signal
@@ -12,6 +11,7 @@ from nanoserve.scheduler.block_pool import BlockPool
 from nanoserve.scheduler.scheduler import Scheduler
 from tests import tiny
 from tests.course import timeline_figures as figures
+from tests.course.browsing import find, press, resize, texts
 
 SMALL = "--raw --temperature 0 --ignore-eos --max-tokens 6 --block-size 4 --num-kv-blocks 12"
 PROMPTS = "the quick brown fox jumps over", "hello world again and more", "cats"
@@ -315,38 +315,7 @@ def test_the_figures_are_up_to_date(timeline, scene):
 # The page, in a browser.
 
 
-@pytest.fixture(scope="module")
-def chromium():
-    has_programs = shutil.which("chromium") and shutil.which("chromedriver")
-    if not has_programs or not importlib.util.find_spec("selenium"):
-        pytest.skip("needs selenium, chromium and chromedriver")
-    with figures.chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def browser(chromium):
-    """The console must stay empty. An error would be there, and so would a refused download."""
-    yield chromium
-    assert chromium.get_log("browser") == []
-
-
 SCHEDULING = figures.FIGURES / "timeline-scheduling.html"
-
-
-def texts(browser, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
-    return browser.execute_script(script, selector)
-
-
-def find(browser, selector):
-    return browser.find_element("css selector", selector)
-
-
-def press(browser, *names):
-    from selenium.webdriver import ActionChains, Keys
-
-    ActionChains(browser).send_keys(*(getattr(Keys, name) for name in names)).perform()
 
 
 def chosen(browser):
@@ -464,7 +433,7 @@ def test_it_works_in_an_iframe_of_any_width(browser, tmp_path, width):
     frame = f'<iframe src="inner.html#step=15" width="{width}" height="600"></iframe>'
     lesson = tmp_path / "lesson.html"
     lesson.write_text(f'<!doctype html><p style="height: 3000px">A lesson</p>{frame}')
-    figures.resize(browser, 1500, 800)
+    resize(browser, 1500, 800)
     browser.get(lesson.as_uri())
     browser.switch_to.frame(0)
     figures.wait_until_drawn(browser)

@@ -2,7 +2,7 @@
 
     python -m tests.course.timeline_figures
 
-It needs selenium, and chromium and chromedriver on the PATH. test_timeline.py shares its browser.
+It needs selenium, and chromium and chromedriver on the PATH.
 """
 
 import base64
@@ -10,23 +10,18 @@ import gzip
 import hashlib
 import io
 import json
-import os
 import re
-import shutil
-import tempfile
-from contextlib import contextmanager
 
 from PIL import Image, PngImagePlugin
 
 from tests import tiny
+from tests.course.browsing import chromium, resize, wait_for
 
 PROGRAM = tiny.ROOT / "docs/examples/timeline.py"
 FIGURES = tiny.ROOT / "docs/figures"
 PICTURED = {"batching": "#step=8", "scheduling": "#step=7"}  # by scene
 WIDTH = 980
 PACKED = re.compile(r'(?s)(?<=<script id="run" type="text/plain">).*?(?=</script>)')
-FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-    --disable-component-update --disable-sync"""
 
 
 def run_in(page):
@@ -40,36 +35,8 @@ def fingerprint(page):
     return hashlib.sha256(json.dumps(contents).encode()).hexdigest()
 
 
-@contextmanager
-def chromium():
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
-        for flag in *FLAGS.split(), f"--user-data-dir={profile}":
-            options.add_argument(flag)
-        if hasattr(os, "geteuid") and os.geteuid() == 0:  # it does not start as root otherwise
-            options.add_argument("--no-sandbox")
-        # With the driver's path given, selenium downloads nothing.
-        service = webdriver.ChromeService(shutil.which("chromedriver"))
-        with webdriver.Chrome(options, service) as browser:
-            yield browser
-
-
-def resize(browser, width, height, scale=1):
-    metrics = {"width": width, "height": height, "deviceScaleFactor": scale, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-
-
 def wait_until_drawn(browser):
-    from selenium.webdriver.support.wait import WebDriverWait
-
-    is_drawn = "return document.getElementById('step-number')?.textContent"
-    WebDriverWait(browser, 60, poll_frequency=0.05).until(
-        lambda _: browser.execute_script(is_drawn)
-    )
+    wait_for(browser, "return document.getElementById('step-number')?.textContent")
 
 
 def visit(browser, page, ending="", width=1200):
