@@ -14,7 +14,16 @@ from steps.recording import Recording
 
 WEB = Path(__file__).parent / "web"
 STYLES = "page.css", "chart.css"
-SCRIPTS = "text.js", "history.js", "chart.js", "story.js", "pool.js", "batches.js", "main.js"
+SCRIPTS = (
+    "text.js",
+    "history.js",
+    "chart.js",
+    "story.js",
+    "pool.js",
+    "batches.js",
+    "frame.js",
+    "main.js",
+)
 
 
 def write(path: Path, title: str, recording: Recording) -> None:

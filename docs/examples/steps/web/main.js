@@ -109,6 +109,7 @@ function fitChart() {
   chart.revealRequest(requestToFollow());
 }
 
+joinTheSite();
 showHeader();
 choose({ step: firstStep() });
 document.addEventListener("keydown", onKey);
