@@ -2,12 +2,17 @@
 
 import os
 import sys
+from contextlib import suppress
 
+from nanoserve.cli import flags
 from nanoserve.cli.signals import leave_at_once_on_signals
+from nanoserve.refusals import BadInput
 
 
 def main(argv: list[str]) -> int:
-    from nanoserve.cli.main import main  # takes seconds, so the signals are seen to first
+    with suppress(BadInput):  # which is reported below
+        flags.parse(argv)  # --help ends the program here
+    from nanoserve.cli.main import main  # imports torch, which takes seconds
 
     return main(argv)
 

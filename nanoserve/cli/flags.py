@@ -18,6 +18,12 @@ DEFAULTS = {"max_tokens": 1024, "temperature": 0.6, "freeze_gc": True}
 WITHOUT_OWN_FLAG = {"seed", "enable_lora", "max_loras"}  # other flags set these
 WITHOUT_OWN_FLAG |= {"max_logprobs", "detokenize", "enable_prompt_embeds"}  # of no use here
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ABOUT = """For example:
+  %(prog)s "What is the capital of France?"
+  %(prog)s --chat
+  %(prog)s --input prompts.csv --output replies.jsonl
+
+Generate text. Replies go to standard output, and all else to standard error."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,8 +32,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    about = "Generate text. Replies go to standard output, and all else to standard error."
-    parser = Parser("python -m nanoserve.generate", description=about, allow_abbrev=False)
+    parser = Parser("python -m nanoserve.generate", description=ABOUT, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.usage = "%(prog)s [options] [PROMPT ...]"
     add = parser.add_argument
     add("prompts", nargs="*", metavar="PROMPT", help="without one, standard input is the prompt")
@@ -43,7 +49,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--raw", action="store_true", help="do not wrap prompts in the chat template")
     add("--seed", type=int, metavar="N", help="make the run repeatable")
     add("--explain", action="store_true", help="show the memory plan, and each step's batches")
-    add("--trace", metavar="FILE", help="write a timeline that Perfetto or Chrome opens")
+    add("--trace", metavar="FILE", help="time each step, for https://ui.perfetto.dev to open")
     add = _add_options(parser, "sampling", SamplingParams)
     add("--stop", action="append", metavar="TEXT", help="stop at this text; may be repeated")
     add("--stop-token-ids", type=int, action="append", metavar="N", help="may be repeated")
