@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from argparse import Namespace
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 from tqdm import tqdm
@@ -45,7 +45,8 @@ def main(argv: list[str]) -> int:
             if args.explain:
                 llm.engine.observer = partial(explain, llm.engine.scheduler, llm.get_tokenizer())
             alone = len(records) == 1 and all_params[0].n == 1
-            with raising_on_signals(), trace(llm.engine, args), open_output(args.output) as out:
+            trace = nullcontext() if args.trace is None else tracing(args.trace)
+            with raising_on_signals(), trace, open_output(args.output) as out:
                 if args.chat:
                     return converse(llm, params, lora, args)
                 writer = Writer(out, records, as_json=args.output is not None, alone=alone)
@@ -66,12 +67,6 @@ def main(argv: list[str]) -> int:
         saved = f"{writer.num_written} of {len(records)} prompts"
         print(f"[stopped early: the results of {saved} are in {out.name}]", file=sys.stderr)
     return status
-
-
-def trace(engine: Engine, args: Namespace) -> AbstractContextManager[None]:
-    if args.trace is None:
-        return nullcontext()
-    return tracing(args.trace, on_gpu=engine.config.device != "cpu")
 
 
 def refuse_conflicts(args: Namespace) -> None:

@@ -5,12 +5,13 @@ otherwise.
 """
 
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import profile, record_function
 
 from nanoserve.engine.engine import Engine
 from nanoserve.refusals import BadValue, refusing
@@ -33,16 +34,13 @@ PHASES = {
 
 
 @contextmanager
-def tracing(path: str, on_gpu: bool) -> Iterator[None]:
+def tracing(path: str) -> Iterator[None]:
     """The file is written however the run ends, so Ctrl-C gives a trace of the steps so far."""
     if path == "-":
         raise BadValue("--trace needs a file, since the replies go to standard output.")
     with refusing(OSError, "--trace cannot be written."):  # now, and not after the run
         open(path, "ab").close()
-    activities = [ProfilerActivity.CPU]
-    if on_gpu:
-        activities.append(ProfilerActivity.CUDA)
-    profiler = profile(activities=activities)
+    profiler = profile()  # of the host, and of a GPU if there is one
     with ExitStack() as undo:
         for name, (owner, attribute) in PHASES.items():
             named = record_function(name)(getattr(owner, attribute))
@@ -58,3 +56,4 @@ def _save(profiler: profile, path: str) -> None:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         with open(f"{folder}/trace.json", "rb") as source, open(path, "wb") as target:
             shutil.copyfileobj(source, target)
+    print(f"[to see the trace, open {path} at https://ui.perfetto.dev]", file=sys.stderr)

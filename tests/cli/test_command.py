@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -225,6 +226,18 @@ def test_help_lists_every_option(capsys):
     )
 
 
+@pytest.mark.parametrize("arguments", ["--help", "-h", "hello --top-k 3 --help"])
+def test_help_needs_no_torch_and_opens_with_examples(arguments):
+    result = tiny.python("-X", "importtime", "-m", "nanoserve.generate", *arguments.split())
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "argparse" in imported and not imported & {"torch", "numpy", "numba", "tokenizers"}
+    command = "  python -m nanoserve.generate "
+    examples = [line for line in result.stdout.splitlines()[:7] if line.startswith(command)]
+    assert len(examples) == 3
+    for example in examples:
+        flags.parse(shlex.split(example.removeprefix(command)))  # which refuses an unknown flag
+
+
 def test_output_never_overwrites_the_schema_or_standard_input(run, folder, tmp_path):
     (path := tmp_path / "mine.json").write_text("{}")
     assert "overwrite" in run("--json-schema", path, "--output", path, "hi", status=2)[1]
@@ -390,7 +403,8 @@ def test_prompt_logprobs_reach_the_output(run):
 def test_a_trace_names_the_phases_of_each_step(run, tmp_path, ranks):
     step = Engine.step
     (tmp_path / "link").symlink_to(tmp_path / "trace.json")
-    run("a", "--ignore-eos", "--tensor-parallel-size", ranks, "--trace", tmp_path / "link")
+    _, err = run("a", "--ignore-eos", "--tensor-parallel-size", ranks, "--trace", tmp_path / "link")
+    assert f"open {tmp_path / 'link'} at https://ui.perfetto.dev" in err
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     ours = sorted((e for e in events if e.get("cat") == "user_annotation"), key=lambda e: e["ts"])
     phases = ["step", "schedule", "hand over", "prepare", "forward", "sample", "commit"]
