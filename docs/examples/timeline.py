@@ -10,8 +10,10 @@ docs/timeline.md says how to read the page.
 
 import argparse
 import sys
+import traceback
 from pathlib import Path
 
+from steps import page
 from steps.scenes import SCENES
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -50,43 +52,48 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     return own, others + arguments[end:]
 
 
+def input_file(others: list[str]) -> str | None:
+    """The command's own parser is a part of the package, which may not even import."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--input", nargs="?")
+    return parser.parse_known_args(others)[0].input
+
+
 def record(own: argparse.Namespace, others: list[str]) -> int:
+    """Writes a page wherever the engine fails: on import, as it starts, or in a step."""
     # In a student's copy of the project, nanoserve must be that copy's, whichever is installed.
     sys.path.insert(0, str(ROOT))
-    from steps import page, plan, play
-
-    from nanoserve import LLM
-    from nanoserve.cli.results import harmless
-    from nanoserve.refusals import BadInput
-
     try:
-        wanted = plan.read(own, others)
-        llm = LLM(**wanted.engine_options)
-        arrivals = plan.make_requests(wanted, llm)
-    except BadInput as error:
-        print("error:", harmless(" ".join(str(error).split())), file=sys.stderr)
-        return 2
+        from steps.run import Run
 
-    with llm:
-        recording = play.play(llm, arrivals, own.step_timeout)
-        if recording.failure:
-            print(harmless(recording.failure.traceback), file=sys.stderr)
-        try:
-            page.write(own.out, wanted.title, recording)
-        except OSError as error:
-            print(f"error: Cannot write {own.out}: {error.strerror}.", file=sys.stderr)
-            return 2
-        print(harmless(page.summary(recording)))
-        print(f"The engine is the one in {ROOT}, and the page is {own.out}.")
-    return recording.failure.status if recording.failure else 0
+        run = Run(own, others)
+    except page.NoPage:
+        raise
+    except KeyboardInterrupt:
+        raise page.NoPage("Interrupted before the first step.", status=130) from None
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        page.write_failed_start(own.out, error)
+        print("The engine did not start.")
+        return 1
+    return run.play_and_write()
 
 
 def main(arguments: list[str]) -> int:
     """The exit status is 1 if the engine failed, and 2 for bad input."""
+    own, others = parse(arguments)
     try:
-        return record(*parse(arguments))
-    except KeyboardInterrupt:  # outside the steps, where there is nothing to save
+        page.check_place(own.out, input_file(others))
+        status = record(own, others)
+    except page.NoPage as error:
+        print("error:", error, file=sys.stderr)
+        if own.out.is_file():
+            print(f"No page was written, so {own.out} is not of this run.", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:  # after the steps, when the page has been saved
         return 130
+    print(f"The engine is the one in {ROOT}, and the page is {own.out}.")
+    return status
 
 
 if __name__ == "__main__":

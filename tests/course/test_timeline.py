@@ -1,8 +1,9 @@
-"""docs/examples/timeline.py: what it records, what it survives, and its page in a real browser."""
+"""docs/examples/timeline.py: what it records, and what it survives."""
 
-import json
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -11,41 +12,14 @@ from nanoserve.scheduler.block_pool import BlockPool
 from nanoserve.scheduler.scheduler import Scheduler
 from tests import tiny
 from tests.course import timeline_figures as figures
-from tests.course.browsing import find, press, resize, texts
-
-SMALL = "--raw --temperature 0 --ignore-eos --max-tokens 6 --block-size 4 --num-kv-blocks 12"
-PROMPTS = "the quick brown fox jumps over", "hello world again and more", "cats"
-AWKWARD = [
-    "</script><script>document.title = 'broken'</script>",
-    "<!-- <script> <img src=x onerror=\"document.title = 'broken'\"> &amp; $run ${style}",
-    "one\u2028two\u2029three\x00\x1b[31m\x7f\r\n",
-    "\u202eabc שלום עולם مرحبا 🦊",
-]
-
-
-@pytest.fixture
-def timeline(tmp_path, monkeypatch):
-    """Runs the program in this process. Returns its exit status and its page."""
-    monkeypatch.syspath_prepend(figures.PROGRAM.parent)
-    monkeypatch.chdir(tmp_path)
-    main = tiny.example("timeline.py").main
-
-    def run(*arguments):
-        page = tmp_path / "page.html"
-        usual = ["--out", page, "--device", "cpu", "--no-freeze-gc"]
-        return main(list(map(str, [*usual, *arguments]))), page
-
-    return run
-
-
-@pytest.fixture
-def small(timeline, folder):
-    return lambda *arguments: timeline("--model", folder, *SMALL.split(), *arguments)
-
-
-def write_lines(path, lines):
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return path
+from tests.course.timeline_runs import (
+    PROMPTS,
+    SMALL,
+    from_step_3,
+    never_release,
+    raise_an_error,
+    write_lines,
+)
 
 
 def all_work(run):
@@ -136,27 +110,12 @@ def test_bad_input_is_refused_and_the_last_page_is_kept(small, tmp_path, capsys,
     (tmp_path / "page.html").write_text("earlier")
     status, page = small(*arguments.split())
     assert status == 2 and page.read_text() == "earlier"
-    assert words in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert words in message
+    assert "--out" in arguments or "page.html is not of this run" in message
 
 
 # A student's scheduler.
-
-
-def from_step_3(monkeypatch, change):
-    """Calls change(scheduler, batch) at the end of `Scheduler.schedule`."""
-    schedule = Scheduler.schedule
-
-    def changed(self):
-        batch = schedule(self)
-        if batch.step >= 2:
-            change(self, batch)
-        return batch
-
-    monkeypatch.setattr(Scheduler, "schedule", changed)
-
-
-def raise_an_error(scheduler, batch):
-    raise KeyError("<b>mine</b>")
 
 
 def never_end(scheduler, batch):
@@ -214,7 +173,56 @@ def test_steps_that_go_round_in_a_circle_are_stopped(small, monkeypatch):
     from_step_3(monkeypatch, forget)
     status, page = small("--max-num-batched-tokens", 2, PROMPTS[0])
     run = figures.run_in(page)
-    assert status == 1 and "no new token" in run["failure"]["summary"] and len(run["steps"]) == 21
+    assert status == 1 and "no new token" in run["failure"]["summary"] and len(run["steps"]) == 22
+
+
+def grow_the_chunk(scheduler, batch):
+    """Each step starts again, and takes a token more than the one before."""
+    batch.requests[0].num_computed = 0
+    batch.num_tokens[0] = batch.step
+
+
+def grow_the_table(scheduler, batch):
+    request = batch.requests[0]
+    request.num_computed = 0
+    scheduler._grow(request, (len(request.block_ids) + 1) * 4, batch)
+
+
+def grow_the_reply(scheduler, batch):
+    batch.requests[0].max_length += 1
+
+
+def drop_the_reply(scheduler, batch):
+    """As a preemption might, if it took a request's tokens away with its blocks."""
+    request = batch.requests[0]
+    if len(request.token_ids) > request.num_prompt_tokens:
+        request.token_ids.pop()
+        request.num_computed -= 1
+
+
+@pytest.mark.parametrize(
+    "change, budget, words",
+    [
+        (grow_the_chunk, 4, "In 20 steps r0 started no further on"),
+        (grow_the_table, 4, "In 20 steps r0 started no further on"),
+        (grow_the_reply, 64, "r0 has 48 tokens, and had to end at 47"),
+        (drop_the_reply, 16, "In 20 steps r0 started no further on"),
+    ],
+)
+def test_a_run_that_would_never_end_is_stopped_soon(small, monkeypatch, change, budget, words):
+    from_step_3(monkeypatch, change)
+    status, page = small("--max-num-batched-tokens", budget, "--num-kv-blocks", 5000, "z" * 40)
+    run = figures.run_in(page)
+    assert status == 1 and words in run["failure"]["summary"]
+    assert len(run["steps"]) < 25 and page.stat().st_size < 100_000
+
+
+def test_many_preemptions_are_progress(small):
+    flags = "--max-num-batched-tokens 2 --num-kv-blocks 8 --max-tokens 24 --n 8"
+    status, page = small(*flags.split(), "--no-enable-prefix-caching", "cats")
+    steps = figures.run_in(page)["steps"]
+    assert status == 0 and sum(len(step["preempted"]) for step in steps) >= 4
+    assert not any(step["warnings"] for step in steps)
 
 
 def test_a_long_prefill_is_progress(small):
@@ -239,7 +247,7 @@ def test_no_kernel_is_given_a_block_outside_the_pool(small, monkeypatch):
 @pytest.mark.parametrize(
     "method, faulty, words",
     [
-        ("release", lambda self, blocks: None, "never released"),
+        ("num_free", 12, "Perhaps a block was freed too soon"),
         ("allocate", lambda self: 0, "Block 0 is at index 0 of r0's table, and also at index 1"),
         ("_hash", lambda self, request, index: bytes(index), "r0 and r1 both hold block 2"),
     ],
@@ -249,6 +257,45 @@ def test_silent_faults_get_warnings(small, monkeypatch, capsys, method, faulty, 
     _, page = small("--every", 3, *PROMPTS[:2])
     assert words in str([step["warnings"] for step in figures.run_in(page)["steps"]])
     assert "The first warning is in step" in capsys.readouterr().out
+
+
+def release_but_lose(monkeypatch):
+    def release(self, blocks):
+        for block in blocks:
+            del self.users[block]
+
+    monkeypatch.setattr(BlockPool, "release", release)
+
+
+def allocate_too_many(monkeypatch):
+    from_step_3(monkeypatch, lambda scheduler, batch: batch.step == 2 and scheduler.pool.allocate())
+
+
+@pytest.mark.parametrize(
+    "plant, step, words",
+    [
+        (never_release, 6, "Blocks 0, 1, 2 have leaked: no longer held by r0"),
+        (release_but_lose, 6, "Blocks 0, 1, 2 have leaked: no longer held by r0"),
+        (allocate_too_many, 3, "Block 2 has leaked: taken from the pool, and given to no"),
+    ],
+)
+def test_a_leak_is_told_once_in_the_step_that_makes_it(
+    small, monkeypatch, capsys, plant, step, words
+):
+    plant(monkeypatch)
+    _, page = small("zzzz")
+    steps = figures.run_in(page)["steps"]
+    assert len(steps) == 6
+    assert [n for n, each in enumerate(steps, start=1) if each["warnings"]] == [step]
+    assert f"The first warning is in step {step}. {words}" in capsys.readouterr().out
+
+
+def test_a_preemption_that_keeps_its_blocks_is_a_leak(small, monkeypatch):
+    never_release(monkeypatch)
+    status, page = small("--num-kv-blocks", 4, "zzzz", "qqqq")
+    last = figures.run_in(page)["steps"][-1]
+    assert status == 1 and sorted(last["preempted"]) == [0, 1]
+    assert last["newly_leaked"] == {"0": 0, "1": 0, "2": 1, "3": 1}
 
 
 def test_a_step_over_its_budget_gets_a_warning(small, monkeypatch):
@@ -264,15 +311,20 @@ def test_a_step_over_its_budget_gets_a_warning(small, monkeypatch):
     assert warning == "The step has 5 tokens, and the budget is 4."
 
 
-def test_a_copy_of_the_project_runs_its_own_engine_whatever_its_parts_are_called(folder, tmp_path):
+def copy_the_project(folder):
     for name in "nanoserve", "kernels", "docs/examples":
-        shutil.copytree(tiny.ROOT / name, tmp_path / name, symlinks=True)
+        shutil.copytree(tiny.ROOT / name, folder / name, symlinks=True)
+
+
+def test_a_copy_of_the_project_runs_its_own_engine_whatever_its_parts_are_called(folder, tmp_path):
+    copy_the_project(tmp_path)
     changes = {
         ".waiting": ".queue",
         ".running": ".active",
         ".users": ".counts",
         "self.cached": "self.idle",
         "next(iter(self.queue.values()))": "next(reversed(self.queue.values()))",  # last come first
+        "self.pool.release(": "request.id == 0 or self.pool.release(",  # r0's blocks leak
         "    new_adapters: dict": "    mine: int = 42\n    new_adapters: dict",
     }
     for name in "scheduler.py", "block_pool.py", "schedule_batch.py":
@@ -285,6 +337,28 @@ def test_a_copy_of_the_project_runs_its_own_engine_whatever_its_parts_are_called
     run = figures.run_in(tmp_path / "timeline.html")
     assert steps_with(run, "finished") == {2: 6, 1: 12, 0: 18}
     assert run["steps"][0]["batches"]["ScheduleBatch"]["fields"]["mine"] == "42"
+    assert [n for n, step in enumerate(run["steps"], start=1) if step["warnings"]] == [18]
+    assert "Perhaps a block was never released" in run["steps"][-1]["warnings"][0]
+
+
+@pytest.mark.parametrize("file", ["scheduler/scheduler.py", "refusals.py"])
+def test_code_that_does_not_import_is_on_the_page(tmp_path, file):
+    copy_the_project(tmp_path)
+    (tmp_path / "nanoserve" / file).write_text("def mine(:\n")
+    (tmp_path / "timeline.html").write_text("earlier")
+    command = [sys.executable, "docs/examples/timeline.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    failure = figures.run_in(tmp_path / "timeline.html")["failure"]
+    assert result.returncode == 1 and "def mine(:" in result.stderr
+    assert failure["summary"].startswith("SyntaxError") and "def mine(:" in failure["traceback"]
+
+
+def test_ctrl_c_while_the_engine_starts_keeps_the_last_page(small, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(Scheduler, "reset", lambda *_: signal.raise_signal(signal.SIGINT))
+    (tmp_path / "page.html").write_text("earlier")
+    status, page = small("cats")
+    assert status == 130 and page.read_text() == "earlier"
+    assert "page.html is not of this run" in capsys.readouterr().err
 
 
 # The real model.
@@ -310,139 +384,3 @@ def test_the_figures_are_up_to_date(timeline, scene):
     assert figures.fingerprint(committed) == figures.fingerprint(page), advice
     with Image.open(committed.with_suffix(".png")) as picture:
         assert picture.text["page"] == figures.fingerprint(page), advice
-
-
-# The page, in a browser.
-
-
-SCHEDULING = figures.FIGURES / "timeline-scheduling.html"
-
-
-def chosen(browser):
-    return int(texts(browser, "#step-number")[0].split()[1]), texts(browser, ".row.chosen b")[0]
-
-
-def test_keys_and_clicks(browser):
-    figures.visit(browser, SCHEDULING)
-    press(browser, "LEFT", "RIGHT", "RIGHT", "RIGHT", "LEFT")
-    assert chosen(browser) == (3, "r0")
-    find(browser, "#next").click()
-    assert chosen(browser) == (4, "r0")
-    find(browser, '.row[data-request="1"] .prefill').click()
-    assert chosen(browser) == (2, "r1")
-    press(browser, "DOWN", "DOWN", "END", "RIGHT")
-    assert chosen(browser) == (len(figures.run_in(SCHEDULING)["steps"]), "r2")
-    press(browser, "HOME")
-    find(browser, ".block.held").click()
-    assert chosen(browser) == (1, "r0")
-    find(browser, "#slider").send_keys("")
-    press(browser, "RIGHT")  # once, though the slider has arrow keys of its own
-    assert chosen(browser) == (2, "r0")
-
-
-def test_the_panels_show_the_chosen_step(browser):
-    figures.visit(browser, SCHEDULING, "#step=3")
-    assert texts(browser, '.row[data-request="1"] .prefill') == ["+4", "1"]
-    assert "finds 8 tokens in the prefix cache" in texts(browser, "#story li")[2]
-    assert texts(browser, ".block.shared .owners") == ["r0r1r2"] * 2
-    assert texts(browser, ".block.shared .contents") == ["Here is a fact", " about our world:"]
-    assert texts(browser, "#request mark") == [" the east"]
-    assert "[r0, r1, r2]" in texts(browser, "#ScheduleBatch dd")
-    assert "[12, 12, 8]" in texts(browser, "#ModelWorkerBatch dd")
-    assert texts(browser, "#ForwardBatch .word") == [" the", " are", " birds", " can"]
-    boxes = [find(browser, f"#batches section:nth-child({n})").rect for n in (1, 2, 3)]
-    assert len({box["y"] for box in boxes}) == 1  # side by side
-
-
-def test_the_pool_on_the_page_is_the_engines_in_every_step(browser, small, monkeypatch):
-    """The page works the pool out from the changes, and never sees `users`."""
-    pools = []
-    verify = Scheduler.verify
-
-    def note_pool(self, *arguments):
-        kinds = dict.fromkeys(range(12), "empty") | dict.fromkeys(self.pool.cached, "cached")
-        kinds |= {block: "held" if n == 1 else "shared" for block, n in self.pool.users.items()}
-        pools.append(list(kinds.values()))
-        return verify(self, *arguments)
-
-    monkeypatch.setattr(Scheduler, "verify", note_pool)
-    flags = "--max-num-batched-tokens 8 --num-speculative-tokens 3 --max-tokens 20 --n 2 --every 5"
-    figures.visit(browser, small(*flags.split(), *PROMPTS)[1])
-    step_through = """return Array.from({ length: arguments[0] }, () => {
-        const kinds = [...document.querySelectorAll(".block")].map((box) => box.classList[1]);
-        document.getElementById("next").click();
-        return kinds;
-    })"""
-    assert browser.execute_script(step_through, len(pools)) == pools
-    assert {kind for pool in pools for kind in pool} == {"empty", "cached", "held", "shared"}
-    assert texts(browser, "#rows .preempted")
-
-
-def test_text_stays_text(browser, small, tmp_path):
-    reply = AWKWARD[0] + " <!-- \u2028 שלום"
-    options = {"structured_outputs": {"choice": [reply]}, "ignore_eos": False, "max_tokens": 99}
-    lines = [{"prompt": prompt, "sampling_params": options} for prompt in AWKWARD]
-    path = write_lines(tmp_path / "awkward.jsonl", lines)
-    _, page = small("--input", path, "--num-kv-blocks", 48, "--block-size", 16)
-    figures.visit(browser, page, "#step=999")
-    expected = [
-        *AWKWARD[:2],
-        r"one\u2028two\u2029three\u0000\u001b[31m\u007f\r\n",
-        r"\u202eabc שלום עולם مرحبا 🦊",
-    ]
-    assert texts(browser, "#rows bdi") == expected
-    for number, prompt in enumerate(expected):
-        find(browser, f'.row[data-request="{number}"] b').click()
-        assert texts(browser, "#request bdi") == [prompt, reply.replace("\u2028", r"\u2028")]
-    assert browser.title == "The engine, step by step"
-    assert len(texts(browser, "script")) == 2 and not texts(browser, "img")
-
-
-def test_a_failed_run_opens_at_its_error(browser, small, monkeypatch):
-    from_step_3(monkeypatch, raise_an_error)
-    figures.visit(browser, small(*PROMPTS)[1])
-    assert chosen(browser) == (3, "r0")
-    assert find(browser, "#failure-summary").text == "KeyError: '<b>mine</b>'"
-    assert "in raise_an_error" in texts(browser, "#traceback")[0]
-    assert "[r0, r1, r2]" in texts(browser, "#ScheduleBatch dd")
-    assert texts(browser, "#ForwardBatch") == ["The step did not get this far."]
-
-
-@pytest.mark.parametrize("max_num_seqs", [256, 8])
-def test_200_requests_make_a_small_page(browser, small, tmp_path, max_num_seqs):
-    lines = [{"prompt": f"{number} {PROMPTS[number % 3]}"} for number in range(200)]
-    flags = f"--max-tokens 32 --block-size 16 --num-kv-blocks 5000 --max-num-seqs {max_num_seqs}"
-    _, page = small("--input", write_lines(tmp_path / "many.jsonl", lines), *flags.split())
-    assert page.stat().st_size < 400_000
-    figures.visit(browser, page, "#step=20")
-    assert len(texts(browser, "#rows .row")) == 200
-    # The browser's work follows the number of elements. None is made for each step or each token.
-    assert len(texts(browser, "#rows *")) < 200 * 10
-    overflow = "const c = arguments[0]; return c.scrollHeight - c.clientHeight"
-    assert browser.execute_script(overflow, find(browser, "#chart")) == 0  # the whole run shows
-    find(browser, "#whole-run").click()
-    find(browser, "#chart").send_keys("")
-    press(browser, "END")
-    chart, last_row = find(browser, "#chart").rect, find(browser, "#rows .row:last-child").rect
-    assert chart["y"] < last_row["y"] < chart["y"] + chart["height"]  # it follows the work
-
-
-@pytest.mark.parametrize("width", [320, 700, 1400])
-def test_it_works_in_an_iframe_of_any_width(browser, tmp_path, width):
-    shutil.copy(SCHEDULING, tmp_path / "inner.html")
-    frame = f'<iframe src="inner.html#step=15" width="{width}" height="600"></iframe>'
-    lesson = tmp_path / "lesson.html"
-    lesson.write_text(f'<!doctype html><p style="height: 3000px">A lesson</p>{frame}')
-    resize(browser, 1500, 800)
-    browser.get(lesson.as_uri())
-    browser.switch_to.frame(0)
-    figures.wait_until_drawn(browser)
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-    chart, cursor = find(browser, "#chart").rect, find(browser, "#cursor").rect
-    assert chart["x"] < cursor["x"] < chart["x"] + chart["width"]
-    browser.switch_to.default_content()
-    assert browser.execute_script("return scrollY") == 0  # the lesson has not jumped to it
-    browser.switch_to.frame(0)
-    find(browser, "#previous").click()
-    press(browser, "LEFT")
-    assert chosen(browser) == (13, "r0")

@@ -36,7 +36,7 @@ def fingerprint(page):
 
 
 def wait_until_drawn(browser):
-    wait_for(browser, "return document.getElementById('step-number')?.textContent")
+    wait_for(browser, "return document.getElementById('title')?.textContent")
 
 
 def visit(browser, page, ending="", width=1200):

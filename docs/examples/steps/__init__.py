@@ -1,4 +1,4 @@
-"""The parts of timeline.py: plan.py, play.py, recording.py and page.py, in the order of their work.
+"""The parts of timeline.py. run.py calls plan, play, contents and page, in that order.
 
 The folder web holds the page's HTML, CSS and JavaScript.
 """

@@ -6,44 +6,42 @@ from typing import Any
 
 from torch import Tensor
 
+from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.request import Request
 from nanoserve.worker.model_worker_batch import NewRequestData
 
-# A page of 200 requests stays small because long lists are cut short.
-MOST_ITEMS = 32
-MOST_TOKENS = 128
+MOST_INNER_ITEMS = 32  # of one request's own list, such as a long prompt. Its middle is left out.
 MOST_CHARACTERS = 80
 PER_TOKEN = "token_ids", "positions", "slot_mapping"  # the page shows these as one table
 
 
-def describe(schedule_batch: Any, worker_batch: Any, forward_batch: Any) -> dict[str, Any]:
+def describe(
+    schedule_batch: Any, worker_batch: Any, forward_batch: Any, config: EngineConfig
+) -> dict[str, Any]:
     """A batch that the step did not get as far as is None, and is left out."""
+    # Only a faulty batch has a longer list than this.
+    most = max(config.token_budget, config.max_num_seqs or 0) + 1
     described = {}
     if schedule_batch is not None:
-        shown = _fields(schedule_batch)
+        shown = _fields(_values(schedule_batch), most)
         shown["step"] += " before this"
         shown["budget"] += " left"
         described["ScheduleBatch"] = {"fields": shown}
     if worker_batch is not None:
-        described["ModelWorkerBatch"] = {"fields": _fields(worker_batch)}
+        described["ModelWorkerBatch"] = {"fields": _fields(_values(worker_batch), most)}
     if forward_batch is not None:
-        shown = _fields(forward_batch, leave_out=PER_TOKEN)
-        shown["block_table"] = _show(_block_table(forward_batch, schedule_batch.requests))
-        described["ForwardBatch"] = {"fields": shown, "tokens": _tokens(forward_batch)}
+        values = _values(forward_batch)
+        values["block_table"] = _block_table(forward_batch, schedule_batch.requests)
+        tokens = {name: values.pop(name)[:most].tolist() for name in PER_TOKEN}
+        tokens["query_starts"] = forward_batch.query_starts[:most].tolist()
+        tokens["count"] = len(forward_batch.token_ids)
+        described["ForwardBatch"] = {"fields": _fields(values, most), "tokens": tokens}
     return described
 
 
-def _fields(batch: Any, leave_out: tuple[str, ...] = ()) -> dict[str, str]:
-    """Each name with its value, which is "" for a field that this step does not use."""
-    shown = {}
-    for field in fields(batch):
-        if field.name in leave_out:
-            continue
-        value = getattr(batch, field.name)
-        is_unused = value is None or (isinstance(value, list | dict) and not value)
-        shown[field.name] = "" if is_unused else _show(value)
-    return shown
+def _values(batch: Any) -> dict[str, Any]:
+    return {field.name: getattr(batch, field.name) for field in fields(batch)}
 
 
 def _block_table(batch: ForwardBatch, requests: list[Request]) -> list[list[int | str]]:
@@ -51,14 +49,33 @@ def _block_table(batch: ForwardBatch, requests: list[Request]) -> list[list[int 
     rows = batch.block_table.tolist()
     for row, request in zip(rows, requests):
         num_own = len(request.block_ids)
-        row[num_own:] = ["_"] * (len(row) - num_own)
+        is_long = len(row) > MOST_INNER_ITEMS  # then the blanks would crowd its last blocks out
+        row[num_own:] = [] if is_long else ["_"] * (len(row) - num_own)
     return rows
 
 
-def _tokens(batch: ForwardBatch) -> dict[str, Any]:
-    columns = {name: getattr(batch, name)[:MOST_TOKENS].tolist() for name in PER_TOKEN}
-    query_starts = batch.query_starts[:MOST_TOKENS].tolist()
-    return columns | {"query_starts": query_starts, "count": len(batch.token_ids)}
+def _fields(values: dict[str, Any], most: int) -> dict[str, Any]:
+    return {name: _field(value, most) for name, value in values.items()}
+
+
+def _field(value: Any, most: int) -> str | dict[str, Any]:
+    """A text, which is "" if the step does not use the field. Or the items of a list or a dict."""
+    if value is None or (isinstance(value, list | dict) and not value):
+        return ""
+    if isinstance(value, Tensor):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | dict):
+        return _show(value)
+    items = _items(value, most)
+    if len(value) > most:
+        items.append(f"and {len(value) - most} more")
+    return {"brackets": "{}" if isinstance(value, dict) else "[]", "items": items}
+
+
+def _items(values: Any, most: int) -> list[str]:
+    if isinstance(values, dict):
+        return [f"{key}: {_show(item)}" for key, item in islice(values.items(), most)]
+    return [_show(item) for item in values[:most]]
 
 
 def _show(value: Any) -> str:
@@ -71,17 +88,16 @@ def _show(value: Any) -> str:
     if isinstance(value, bytes):
         return f"{len(value)} bytes"
     if isinstance(value, list | tuple):
-        items = [_show(item) for item in value[:MOST_ITEMS]]
-        return f"[{_joined(items, len(value))}]"
+        return f"[{_joined([_show(item) for item in value])}]"
     if isinstance(value, dict):
-        items = [f"{key}: {_show(item)}" for key, item in islice(value.items(), MOST_ITEMS)]
-        return f"{{{_joined(items, len(value))}}}"
+        return f"{{{_joined(_items(value, most=len(value)))}}}"
     if is_dataclass(value):
         return type(value).__name__
     return str(value)[:MOST_CHARACTERS]
 
 
-def _joined(items: list[str], num_in_all: int) -> str:
-    if num_in_all > len(items):
-        items = [*items, f"and {num_in_all - len(items)} more"]
+def _joined(items: list[str]) -> str:
+    half = MOST_INNER_ITEMS // 2
+    if len(items) > MOST_INNER_ITEMS:
+        items = [*items[:half], f"({len(items) - 2 * half} more)", *items[-half:]]
     return ", ".join(items)

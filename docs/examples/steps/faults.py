@@ -6,6 +6,8 @@ from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.request import Request
 
+MOST_BLOCKS_NAMED = 8
+
 
 def check_addresses(batch: ForwardBatch, num_blocks: int, block_size: int) -> None:
     """Compiled kernels check no address. A wrong one could end the process, and leave no page."""
@@ -28,11 +30,28 @@ def over_budget(num_tokens: int, config: EngineConfig) -> Iterator[str]:
         yield f"The step has {num_tokens} tokens, and the budget is {config.token_budget}."
 
 
+def leaked(last_holders: dict[int, int | None]) -> Iterator[str]:
+    """Takes the blocks that have just leaked, each with the request that last held it, if any."""
+    blocks_of: dict[int | None, list[int]] = {}
+    for block, holder in last_holders.items():
+        blocks_of.setdefault(holder, []).append(block)
+    for holder, blocks in blocks_of.items():
+        named = ", ".join(map(str, blocks[:MOST_BLOCKS_NAMED]))
+        if len(blocks) > MOST_BLOCKS_NAMED:
+            named += f" and {len(blocks) - MOST_BLOCKS_NAMED} more"
+        what = f"Block {named} has" if len(blocks) == 1 else f"Blocks {named} have"
+        if holder is None:
+            yield f"{what} leaked: taken from the pool, and given to no running request."
+        else:
+            yield f"{what} leaked: no longer held by r{holder}, and never released to the pool."
+
+
 def miscounted(num_held: int, num_free: int | None, num_blocks: int) -> Iterator[str]:
+    """For a pool that cannot say which of its blocks are in use, and for one that miscounts."""
     if num_free is not None and num_held + num_free != num_blocks:
         cause = "was never released" if num_held + num_free < num_blocks else "was freed too soon"
         yield (
-            f"Of {num_blocks} blocks, requests hold {num_held} and the pool has {num_free} free. "
+            f"Of {num_blocks} blocks, {num_held} are held and the pool has {num_free} free. "
             f"Perhaps a block {cause}."
         )
 

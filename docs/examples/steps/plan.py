@@ -4,10 +4,8 @@ The prompts, the sampling and the engine's options are read by the command's own
 what they mean to `python -m nanoserve.generate`.
 """
 
-import os
 from argparse import Namespace
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from nanoserve import LLM, LoRARequest, SamplingParams
@@ -48,7 +46,6 @@ class Arrival:
 def read(own: Namespace, others: list[str]) -> Plan:
     args = flags.parse(others)
     _refuse_useless_flags(args)
-    _check_out(own.out, args)
     check("--step-timeout", own.step_timeout, int, (0, LONGEST_TIMEOUT))
 
     about_input = args.input, args.input_format, args.input_encoding, args.prompt_key
@@ -96,16 +93,6 @@ def _refuse_useless_options(record: Record) -> None:
     for name in "logprobs", "prompt_logprobs", "detokenize":
         if record.options.get(name) is not None:
             raise BadValue(f"{record.place}: the page has no use for {name}. Leave it out.")
-
-
-def _check_out(out: Path, args: Namespace) -> None:
-    """Before the run, so that none is wasted."""
-    if out.suffix not in (".html", ".htm") or out.is_dir():
-        raise BadValue(f"The page is HTML, so --out must name a .html file, and {out} is none.")
-    if not out.parent.is_dir() or not os.access(out.parent, os.W_OK):
-        raise BadValue(f"Cannot write in {out.parent}. Give --out a folder that exists.")
-    if args.input is not None and out.resolve() == Path(args.input).resolve():
-        raise BadValue("--out would overwrite the input. Choose another file.")
 
 
 def _arrival_steps(own: Namespace, usual: list[int]) -> list[int]:

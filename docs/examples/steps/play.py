@@ -3,7 +3,7 @@
 import signal
 import threading
 import traceback
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -14,32 +14,25 @@ from nanoserve.interrupts import deferred_interrupt
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
-from steps import faults
+from steps import faults, page
 from steps.plan import Arrival
-from steps.recording import Failure, Recording, Step
-
-MOST_REPEATS = 20  # of one step, with no new token in between
-
-
-class NoProgress(Exception):
-    """The steps go round in a circle."""
+from steps.progress import NoProgress, Progress
+from steps.recording import Failure, Recording
 
 
 class StepTimeout(BaseException):
     """Not an Exception, so that no `except Exception` in the engine swallows it."""
 
 
-def play(llm: LLM, arrivals: list[Arrival], step_timeout: int) -> Recording:
-    recording = Recording(llm)
+def play(llm: LLM, arrivals: list[Arrival], recording: Recording, step_timeout: int) -> None:
     llm.engine.observer = recording.observe
-    _check_addresses_before_each_pass(llm)
     try:
+        _check_addresses_before_each_pass(llm)
         with Watchdog(step_timeout) as watchdog:
             _run_steps(llm, arrivals, recording, watchdog)
     except (Exception, KeyboardInterrupt, StepTimeout, SystemExit) as error:
         with deferred_interrupt():
             _record_failure(recording, error)
-    return recording
 
 
 def _check_addresses_before_each_pass(llm: LLM) -> None:
@@ -58,7 +51,7 @@ def _run_steps(
     llm: LLM, arrivals: list[Arrival], recording: Recording, watchdog: "Watchdog"
 ) -> None:
     to_come = deque(sorted(arrivals, key=lambda arrival: arrival.step))
-    repeats: Counter[tuple] = Counter()
+    progress = Progress()
     clock = 1
     while to_come or recording.unfinished:
         if not recording.unfinished:  # an idle engine runs no steps, so that time is skipped
@@ -68,22 +61,12 @@ def _run_steps(
             while to_come and to_come[0].step <= clock:
                 arrival = to_come.popleft()
                 recording.note_arrival(arrival)
+                progress.note_arrival(arrival)
                 llm.engine.submit([arrival.parent])
             llm.engine.step()
             recording.end_step()
-        _check_progress(recording.steps[-1], repeats)
+        progress.check(recording.steps[-1])
         clock += 1
-
-
-def _check_progress(step: Step, repeats: Counter[tuple]) -> None:
-    """Steps without a new token are fine, as in a long prefill, unless they come round again."""
-    if any(work.gained for work in step.work):
-        repeats.clear()
-        return
-    what = tuple((work.id, work.start, work.count) for work in step.work)
-    repeats[what] += 1
-    if repeats[what] == MOST_REPEATS:
-        raise NoProgress(f"This step has come {MOST_REPEATS} times, with no new token in between.")
 
 
 class Watchdog:
@@ -139,7 +122,7 @@ def _record_failure(recording: Recording, error: BaseException) -> None:
     elif isinstance(error, NoProgress | StepTimeout):
         summary = str(error)
     else:
-        summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+        summary = page.in_a_line(error)
         if worker_batch is not None and not worker_batch.request_ids:
             summary = f"The scheduler chose no request, and the worker needs one. {summary}"
 

@@ -1,8 +1,8 @@
 """Copies what each step did into plain data, through the engine's observer.
 
 It must work on a scheduler that a student has rewritten. So it reads the three batches and the
-Requests in them, and neither of the scheduler's queues. The pool is asked only for its free and its
-cached blocks, and the page does without those if it cannot say.
+Requests in them, and neither of the scheduler's queues. The pool is asked about its blocks through
+pool.py, and the page does without whatever it cannot say.
 """
 
 from contextlib import suppress
@@ -17,7 +17,7 @@ from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.request import Request
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
-from steps import batches, faults
+from steps import batches, faults, pool
 from steps.plan import Arrival
 
 
@@ -49,7 +49,10 @@ class Step:
     block_tables: dict[int, list[int]] = field(default_factory=dict)  # by request
     newly_cached: list[int] = field(default_factory=list)
     no_longer_cached: list[int] = field(default_factory=list)
+    newly_leaked: dict[int, int | None] = field(default_factory=dict)  # by block: its last holder
+    no_longer_leaked: list[int] = field(default_factory=list)
     num_held: int = 0  # blocks
+    num_leaked: int = 0
     warnings: list[str] = field(default_factory=list)
     batches: dict[str, Any] = field(default_factory=dict)  # as batches.py describes them
 
@@ -77,12 +80,16 @@ class Recording:
         self._running: dict[int, Request] = {}  # admitted, and neither preempted nor finished since
         self._tables: dict[int, list[int]] = {}  # as last recorded
 
+        self._last_holders: dict[int, int] = {}  # by block
         self._cached: set[int] = set()
+        self._leaked: set[int] = set()
+        self._is_scheduled = False  # in the last step, the scheduler has had its last word
         self._is_observed = False  # the last step has reached the observer
         self._is_open = False  # the last step has not ended
 
     def begin_step(self) -> None:
         self.steps.append(Step())
+        self._is_scheduled = False
         self._is_observed = False
         self._is_open = True
 
@@ -107,16 +114,18 @@ class Recording:
         with deferred_interrupt():
             self._is_observed = True
             step = self.steps[-1]
-            step.batches = batches.describe(schedule_batch, worker_batch, forward_batch)
+            step.batches = batches.describe(
+                schedule_batch, worker_batch, forward_batch, self.config
+            )
             if schedule_batch is not None:
                 self._note_decisions(step, schedule_batch)
-            num_free = self._note_blocks(step)
-            if worker_batch is not None:  # so the scheduler has had its last word
+            self._note_blocks(step)
+            if worker_batch is not None:
+                self._is_scheduled = True
                 running = list(self._running.values())
                 step.warnings = [
                     *faults.over_budget(sum(work.count for work in step.work), self.config),
                     *faults.wrongly_shared(running, self.config.block_size),
-                    *faults.miscounted(step.num_held, num_free, self.num_blocks),
                 ]
 
     def _note_decisions(self, step: Step, batch: ScheduleBatch) -> None:
@@ -141,21 +150,34 @@ class Recording:
             )
             step.work.append(work)
 
-    def _note_blocks(self, step: Step) -> int | None:
-        """Returns how many blocks the pool takes to be free, if it can say."""
+    def _note_blocks(self, step: Step) -> None:
         for request in self._running.values():
             if request.block_ids != self._tables.get(request.id):
                 self._tables[request.id] = [int(block) for block in request.block_ids]
                 step.block_tables[request.id] = self._tables[request.id]
         step.num_held = len(set().union(*self._tables.values()))
-        with suppress(Exception):  # a student's pool may have no such part, or not yet
-            cached = {int(block) for block in self.scheduler.pool.cached}
-            step.newly_cached = sorted(cached - self._cached)
-            step.no_longer_cached = sorted(self._cached - cached)
-            self._cached = cached
-        with suppress(Exception):
-            return int(self.scheduler.pool.num_free)
-        return None
+        for request_id, table in self._tables.items():
+            self._last_holders |= dict.fromkeys(table, request_id)
+        cached = pool.cached_blocks(self.scheduler)
+        step.newly_cached = sorted(cached - self._cached)
+        step.no_longer_cached = sorted(self._cached - cached)
+        self._cached = cached
+
+    def _check_the_pool(self, step: Step, held_in_the_pass: set[int]) -> None:
+        """After the step, when the requests that it finished should have released their blocks."""
+        held = {int(block) for request in self._running.values() for block in request.block_ids}
+        in_use = pool.blocks_in_use(self.scheduler)
+        leaked = (in_use | pool.lost_blocks(self.scheduler)) - held
+        for block in sorted(leaked - self._leaked):
+            step.newly_leaked[block] = self._last_holders.get(block)
+        step.no_longer_leaked = sorted(self._leaked - leaked)
+        step.num_held = len(held_in_the_pass - leaked)
+        self._leaked = leaked
+
+        step.warnings += faults.leaked(step.newly_leaked)
+        num_taken = len(held | (leaked & in_use))  # these leaks have had their warning
+        num_free = pool.num_free(self.scheduler)
+        step.warnings += faults.miscounted(num_taken, num_free, self.num_blocks)
 
     def end_step(self) -> None:
         with deferred_interrupt():
@@ -166,12 +188,16 @@ class Recording:
                 work.gained = len(new_tokens)
                 work.accepted = len(commonprefix([work.drafts, new_tokens]))
                 work.reply_length = len(completion.text)
+            held_in_the_pass: set[int] = set().union(*self._tables.values())
             for request_id, completion in list(self.unfinished.items()):
                 if completion.finish_reason:
                     step.finished.append(request_id)
                     del self.unfinished[request_id]
                     self._running.pop(request_id, None)
                     self._tables.pop(request_id, None)
+            if self._is_scheduled:
+                self._check_the_pool(step, held_in_the_pass)
+            step.num_leaked = len(self._leaked)
             self._is_open = False
 
     def end_failed_step(

@@ -6,7 +6,7 @@ const WIDEST_STEP = 56;
 const DIGIT_WIDTH = 9;
 const ROW_HEIGHT = 26;
 const LOWEST_NAMED_ROW = 14;
-const HEIGHT_OF_ALL_ROWS = 416;
+const HEIGHT_OF_ALL_ROWS = 400;
 
 const LONGEST_LABEL = 200; // characters
 const MOST_WORDS_REPEATED = 4;
@@ -21,8 +21,14 @@ class Chart {
     }
     fill(byId("rows"), this.rows.values());
     byId("sheet").style.setProperty("--steps", run.steps.length);
-    drawBars(byId("token-bars"), run.steps.map(tokensIn));
-    drawBars(byId("block-bars"), run.steps.map((step) => step.num_held));
+    const tokens = run.steps.map(tokensIn);
+    drawBars(byId("token-bars"), tokens, highest(tokens));
+    // The held blocks are drawn over these, so the leaked ones show on top of them.
+    const taken = run.steps.map((step) => step.num_held + step.num_leaked);
+    const hasLeaks = run.steps.some((step) => step.num_leaked);
+    const held = run.steps.map((step) => step.num_held);
+    drawBars(byId("leak-bars"), hasLeaks ? taken : [], highest(taken));
+    drawBars(byId("block-bars"), held, highest(taken));
 
     const allSpans = [...spans.values()].flat();
     trimLegend(allSpans);
@@ -46,6 +52,7 @@ class Chart {
     const isWhole = byId("whole-run").checked;
     const fittingHeight = clamp(Math.floor(HEIGHT_OF_ALL_ROWS / this.rows.size), 2, ROW_HEIGHT);
     const height = isWhole ? fittingHeight : ROW_HEIGHT;
+    this.rowHeight = height;
     sheet.style.setProperty("--row", `${height}px`);
     document.body.classList.toggle("nameless", height < LOWEST_NAMED_ROW);
 
@@ -92,7 +99,8 @@ class Chart {
     const step = steps[chosen.step - 1];
     placed(byId("cursor"), chosen.step);
     byId("rows").querySelector(".chosen")?.classList.remove("chosen");
-    this.rows.get(chosen.request)?.classList.add("chosen");
+    const row = this.rows.get(chosen.request);
+    if (row) placed(row, chosen.step).classList.add("chosen"); // it has a cursor of its own
     byId("tokens-used").textContent = `tokens: ${tokensIn(step)} of ${token_budget}`;
     byId("blocks-used").textContent = `blocks: ${step.num_held} of ${num_blocks}`;
   }
@@ -106,7 +114,11 @@ class Chart {
   }
 
   revealRequest(id) {
-    reveal(byId("chart"), this.rows.get(id), byId("bottom").offsetHeight);
+    // Not by the row's offset, which for the chosen one is wherever it has stuck.
+    const place = [...this.rows.keys()].indexOf(id);
+    if (place < 0) return;
+    const top = byId("top").offsetHeight + place * this.rowHeight;
+    revealSpan(byId("chart"), top, ROW_HEIGHT, byId("bottom").offsetHeight + ROW_HEIGHT);
   }
 }
 
@@ -154,9 +166,8 @@ function trimLegend(allSpans) {
   byId("prefix-key").hidden = !allSpans.some((span) => span.label.startsWith("+"));
 }
 
-// A bar for each step. The run's highest fills the row.
-function drawBars(path, values) {
-  const limit = highest(values);
+// A bar for each step. One that reaches the limit fills the row.
+function drawBars(path, values, limit) {
   path.parentNode.setAttribute("viewBox", `0 0 ${values.length} ${limit}`);
   const bars = values.map((value, index) => `M${index} ${limit}v${-value}h1v${value}z`);
   path.setAttribute("d", bars.join(""));

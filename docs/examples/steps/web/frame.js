@@ -3,7 +3,6 @@
 
 function joinTheSite() {
   if (window.parent === window) return;
-  document.body.classList.add("framed");
 
   window.addEventListener("message", (event) => {
     if (event.source !== window.parent || !event.data?.theme) return;

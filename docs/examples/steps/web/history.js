@@ -46,10 +46,11 @@ function stateAt(run, number) {
   const state = {
     tables: new Map(), // by running request: its blocks
     cached: new Set(), // blocks
-    slots: new Map(), // by block: for each slot, its token and the step that computed it
+    leaked: new Map(), // by block: the request that last held it, or null. As the step ends.
+    slots: new Map(), // by block: for each slot, its token's text and the step that computed it
     replyLengths: new Map(), // by request, in characters
   };
-  const tokensOf = new Map(run.requests.map((request) => [request.id, request.token_ids]));
+  const requests = requestsById(run);
   run.steps.slice(0, number).forEach((step, index) => {
     const justFinished = run.steps[index - 1]?.finished ?? [];
     for (const id of [...justFinished, ...step.preempted]) state.tables.delete(id);
@@ -58,16 +59,24 @@ function stateAt(run, number) {
     }
     for (const block of step.newly_cached) state.cached.add(block);
     for (const block of step.no_longer_cached) state.cached.delete(block);
+    for (const [block, id] of Object.entries(step.newly_leaked)) state.leaked.set(Number(block), id);
+    for (const block of step.no_longer_leaked) state.leaked.delete(block);
     for (const work of step.work) {
       const table = state.tables.get(work.id) ?? [];
-      writeSlots(state.slots, table, work, tokensOf.get(work.id), run.block_size, index + 1);
+      writeSlots(run, state.slots, table, work, requests.get(work.id), index + 1);
       state.replyLengths.set(work.id, work.reply_length);
     }
   });
   return state;
 }
 
-function writeSlots(slots, table, work, tokens, blockSize, number) {
+function requestsById(run) {
+  return new Map(run.requests.map((request) => [request.id, request]));
+}
+
+function writeSlots(run, slots, table, work, request, number) {
+  const blockSize = run.block_size;
+  const tokens = request.token_ids;
   // What a block held for its last owner is of no use to the new one.
   for (const block of table.slice(Math.ceil(work.start / blockSize))) slots.set(block, []);
   const rejected = work.drafts.length - work.accepted;
@@ -75,6 +84,7 @@ function writeSlots(slots, table, work, tokens, blockSize, number) {
   for (let position = Math.max(work.start, 0); position < end; position++) {
     const block = table[Math.floor(position / blockSize)];
     if (!slots.has(block)) slots.set(block, []);
-    slots.get(block)[position % blockSize] = { token: tokens[position], step: number };
+    const text = tokenText(run, tokens[position], request, position);
+    slots.get(block)[position % blockSize] = { text, step: number };
   }
 }

@@ -2,6 +2,8 @@
 
 const MOST_BLOCKS_WITH_TEXT = 48;
 const MOST_OWNERS_NAMED = 3;
+// A large pool scrolls to the first block of the first of these kinds that it has.
+const MOST_TELLING = [".chosen:not(.shared)", ".chosen", ".held, .shared"];
 
 // A real pool has thousands of blocks, and a short run touches few. We show only those.
 function blocksToShow(run) {
@@ -11,6 +13,7 @@ function blocksToShow(run) {
   }
   for (const step of run.steps) {
     for (const block of Object.values(step.block_tables).flat()) blocks.add(block);
+    for (const block of Object.keys(step.newly_leaked)) blocks.add(Number(block));
   }
   return [...blocks].sort((a, b) => a - b);
 }
@@ -23,6 +26,7 @@ function showPool(run, blocks, state, chosen) {
       owners.get(block).push(id);
     }
   }
+  for (const block of state.leaked.keys()) owners.delete(block); // its holder ends in this step
   const hasText = blocks.length <= MOST_BLOCKS_WITH_TEXT;
   const pool = byId("pool");
   pool.className = hasText ? (run.block_size > 4 ? "large" : "") : "small";
@@ -30,19 +34,23 @@ function showPool(run, blocks, state, chosen) {
     return boxOf(run, block, owners.get(block) ?? [], state, chosen, hasText);
   });
   fill(pool, boxes);
-  reveal(pool, pool.querySelector(".chosen") ?? pool.querySelector(".held, .shared"));
+  const found = MOST_TELLING.map((selector) => pool.querySelector(selector));
+  reveal(pool, found.find(Boolean));
 
   const numShared = [...owners.values()].filter((ids) => ids.length > 1).length;
-  const numCached = blocks.filter((block) => state.cached.has(block) && !owners.has(block)).length;
-  const numFree = run.num_blocks - owners.size;
-  byId("pool-counts").textContent =
-    `${owners.size} held (${numShared} shared), ${numFree} free (${numCached} cached)`;
+  const numCached = pool.querySelectorAll(".cached").length;
+  const numFree = run.num_blocks - owners.size - state.leaked.size;
+  const counts = [`${owners.size} held (${numShared} shared)`];
+  counts.push(`${numFree} free (${numCached} cached)`);
+  if (state.leaked.size) counts.push(`${state.leaked.size} leaked`);
+  byId("pool-counts").textContent = counts.join(", ");
   const numHidden = run.num_blocks - blocks.length;
   byId("pool-rest").textContent =
     numHidden > 0 ? `Not shown: ${counted(numHidden, "block")} that this run never uses.` : "";
 }
 
 function kindOf(block, owners, state) {
+  if (state.leaked.has(block)) return "leaked";
   if (owners.length > 1) return "shared";
   if (owners.length === 1) return "held";
   return state.cached.has(block) ? "cached" : "empty";
@@ -57,23 +65,26 @@ function nameTags(owners, chosen, most) {
 
 function boxOf(run, block, owners, state, chosen, hasText) {
   const kind = kindOf(block, owners, state);
-  const tags = owners.length ? nameTags(owners, chosen, hasText ? MOST_OWNERS_NAMED : 1) : [kind];
+  const lastHolder = state.leaked.get(block) ?? null;
+  const named = lastHolder === null ? owners : [lastHolder];
+  const tags = named.length ? nameTags(named, chosen, hasText ? MOST_OWNERS_NAMED : 1) : [kind];
+  if (lastHolder !== null && hasText) tags.unshift("leaked ");
   const number = element("span", "", String(block));
   const head = element("div", "head", number, element("span", "owners", ...tags));
   const box = element("div", `block ${kind}`, head);
-  box.classList.toggle("chosen", owners.includes(chosen.request));
-  if (owners.length) {
+  box.classList.toggle("chosen", named.includes(chosen.request));
+  if (named.length) {
     // Each click on a shared block chooses its next owner.
-    box.dataset.request = owners[(owners.indexOf(chosen.request) + 1) % owners.length];
+    box.dataset.request = named[(named.indexOf(chosen.request) + 1) % named.length];
   }
 
   const slots = kind === "empty" ? [] : (state.slots.get(block) ?? []).filter(Boolean);
-  const text = slots.map(({ token }) => tokenText(run, token)).join("");
-  box.title = `Block ${block}: ${namesOf(owners) || kind}\n${text}`;
+  const texts = runningTexts(slots);
+  const whose = lastHolder === null ? namesOf(owners) : `leaked, last held by r${lastHolder}`;
+  box.title = `Block ${block}: ${whose || kind}\n${texts.join("")}`;
   if (hasText) {
-    const tokens = slots.map(({ token, step }) => {
-      const className = step === chosen.step ? "fresh" : "";
-      return fill(element("span", className), visible(tokenText(run, token)));
+    const tokens = slots.map(({ step }, place) => {
+      return fill(element("span", step === chosen.step ? "fresh" : ""), visible(texts[place]));
     });
     box.append(element("bdi", "contents", ...tokens));
   }
@@ -81,4 +92,11 @@ function boxOf(run, block, owners, state, chosen, hasText) {
   gauge.style.width = `${(100 * slots.length) / run.block_size}%`;
   box.append(gauge);
   return box;
+}
+
+// A part of a character needs its mark only at the end, since the next token's text completes it.
+function runningTexts(slots) {
+  return slots.map(({ text }, place) => {
+    return place === slots.length - 1 ? mended(text) : mended(text.replace(/\ufffd+$/, ""));
+  });
 }

@@ -9,11 +9,14 @@ const ENDINGS = {
 
 function showStory(run, spans, chosen) {
   const step = run.steps[chosen.step - 1];
-  const requests = new Map(run.requests.map((request) => [request.id, request]));
-  const lines = step.warnings.map((warning) => element("li", "warning", `Warning: ${warning}`));
+  const requests = requestsById(run);
+  const warnings = step.warnings.map((warning) => `Warning: ${warning}`);
   if (run.failure && chosen.step === run.steps.length) {
-    lines.push(element("li", "warning", "The run stopped, perhaps before it did all of this."));
+    warnings.push("The run stopped, perhaps before it did all of this.");
   }
+  fill(byId("warnings"), warnings.map((warning) => element("li", "", warning)));
+
+  const lines = [];
   for (const id of step.preempted) {
     lines.push(storyLine(id, chosen, "is preempted. It keeps its tokens, but not its blocks."));
   }
@@ -50,7 +53,8 @@ function computes(run, request, work) {
   if (work.kind === "decode") return ["decodes"];
   if (work.kind === "drafts") {
     const drafts = work.drafts.map((token, place) => {
-      return tokenChip(run, token, place < work.accepted ? "" : "rejected");
+      const text = tokenText(run, token, request, work.known + place);
+      return tokenChip(text, place < work.accepted ? "" : "rejected");
     });
     return ["decodes with the drafts ", ...drafts, ` (${work.accepted} accepted)`];
   }
@@ -69,7 +73,8 @@ function computes(run, request, work) {
 function gets(run, request, work) {
   if (!work.gained) return ["."];
   const tokens = request.token_ids.slice(work.known, work.known + work.gained);
-  return [" and gets ", ...tokens.map((token) => tokenChip(run, token))];
+  const texts = tokens.map((token, place) => tokenText(run, token, request, work.known + place));
+  return [" and gets ", ...texts.map((text) => tokenChip(text))];
 }
 
 function showRequest(run, state, chosen) {
@@ -77,8 +82,9 @@ function showRequest(run, state, chosen) {
   if (!request) return; // the run was stopped before any had arrived
   const characters = Array.from(request.reply); // as Python counts them
   const length = state.replyLengths.get(request.id) ?? 0;
-  const soFar = fill(element("mark", ""), visible(characters.slice(0, length).join("")));
-  const toCome = fill(element("span", "to-come"), visible(characters.slice(length).join("")));
+  const shown = (part) => visible(mended(part.join(""))); // a limit may cut a character short
+  const soFar = fill(element("mark", ""), shown(characters.slice(0, length)));
+  const toCome = fill(element("span", "to-come"), shown(characters.slice(length)));
   const name = element("b", "", `r${request.id}`);
   const box = byId("request");
   fill(box, [name, " ", quoted(request.prompt), element("bdi", "", soFar, toCome)]);

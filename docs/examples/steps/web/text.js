@@ -3,6 +3,7 @@
 // Control characters, line separators, and the marks that reorder or hide the text around them.
 const UNSEEN = /([\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}\u200b\ufeff])/u;
 const ESCAPES = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
+const BROKEN = /\ufffd+/g; // what a tokenizer writes for bytes that are not a whole character
 
 function byId(id) {
   return document.getElementById(id);
@@ -28,8 +29,12 @@ function clamp(value, lowest, highest) {
 // Scrolls the box alone. scrollIntoView would also scroll a page that has this one in an iframe.
 function reveal(box, child, margin = 0) {
   if (!child) return;
-  const bottom = child.offsetTop + child.offsetHeight + margin;
-  box.scrollTop = clamp(box.scrollTop, bottom - box.clientHeight, child.offsetTop - margin);
+  const { top, height } = child.getBoundingClientRect();
+  revealSpan(box, top - box.getBoundingClientRect().top + box.scrollTop, height, margin);
+}
+
+function revealSpan(box, top, height, margin) {
+  box.scrollTop = clamp(box.scrollTop, top + height + margin - box.clientHeight, top - margin);
 }
 
 function escapeOf(character) {
@@ -50,12 +55,20 @@ function quoted(text, className = "") {
   return fill(element("bdi", className), visible(text));
 }
 
-function tokenText(run, token) {
-  return run.token_texts[token] ?? "?";
+// A character may be split between tokens. A part of one is drawn as three raised dots.
+function mended(text) {
+  return text.replaceAll(BROKEN, "⋯");
 }
 
-function tokenChip(run, token, className = "") {
-  return quoted(tokenText(run, token), `token ${className}`);
+// A token's text, as it reads at that position of that request, if it stands there.
+function tokenText(run, token, request, position) {
+  const isThere = request?.token_ids[position] === token;
+  const inPlace = isThere ? request.split_texts[position] : undefined;
+  return inPlace ?? run.token_texts[token] ?? "?";
+}
+
+function tokenChip(text, className = "") {
+  return quoted(mended(text), `token ${className}`);
 }
 
 function counted(number, noun) {
