@@ -117,7 +117,7 @@ def test_run_sampler_on_another_device(model, monkeypatch):
 
 
 def test_run_sampler_scores_a_prompt_too(model, monkeypatch):
-    """Prompt logprobs have a peak of their own. The page gives the lines for them."""
+    """Prompt logprobs have a peak of their own."""
     worker = worker_with(model)
     _, _, scoring = only_call(monkeypatch, worker, warmup.run_sampler, logprobs, "score_prompts")
     expect("the number of tokens scored", 30, len(scoring.indices))
@@ -206,7 +206,7 @@ def test_the_sizes_are_logged(model, caplog):
 
 
 def test_the_poorest_rank_decides(model, monkeypatch):
-    """All the ranks of a split model share the block ids. The page gives the lines for this."""
+    """All the ranks of a split model share the block ids."""
     worker = worker_with(model)
     worker.config = replace(worker.config, tensor_parallel_size=2)
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda count, op: count.clamp_(max=40))
