@@ -382,5 +382,9 @@ def test_the_figures_are_up_to_date(timeline, scene):
     _, page = timeline("--scene", scene)
     committed = figures.FIGURES / f"timeline-{scene}.html"
     assert figures.fingerprint(committed) == figures.fingerprint(page), advice
-    with Image.open(committed.with_suffix(".png")) as picture:
-        assert picture.text["page"] == figures.fingerprint(page), advice
+    pictures = [committed.with_suffix(".png")]
+    if scene == "scheduling":
+        pictures.append(figures.README_PICTURE)
+    for path in pictures:
+        with Image.open(path) as picture:
+            assert picture.text["page"] == figures.fingerprint(page), advice

@@ -15,12 +15,14 @@ import re
 from PIL import Image, PngImagePlugin
 
 from tests import tiny
-from tests.course.browsing import chromium, resize, wait_for
+from tests.course.browsing import chromium, find, resize, wait_for
 
 PROGRAM = tiny.ROOT / "docs/examples/timeline.py"
 FIGURES = tiny.ROOT / "docs/figures"
 PICTURED = {"batching": "#step=8", "scheduling": "#step=7"}  # by scene
 WIDTH = 980
+README_PICTURE = FIGURES / "timeline-readme.png"  # the upper part of the scene "scheduling"
+README_WIDTH = 780
 PACKED = re.compile(r'(?s)(?<=<script id="run" type="text/plain">).*?(?=</script>)')
 
 
@@ -53,17 +55,27 @@ def photograph(browser, width, scale=1):
     return Image.open(io.BytesIO(browser.get_screenshot_as_png()))
 
 
+def save_picture(browser, width, page, path):
+    source = PngImagePlugin.PngInfo()
+    source.add_text("page", fingerprint(page))  # so that a test can tell if it is stale
+    picture = photograph(browser, width, scale=1.5).convert("RGB")
+    picture = picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    picture.save(path, pnginfo=source, optimize=True)
+
+
 def main():
     with chromium() as browser:
         for scene, ending in PICTURED.items():
             page = FIGURES / f"timeline-{scene}.html"
             tiny.python(PROGRAM, "--scene", scene, "--out", page)
             visit(browser, page, ending, WIDTH)
-            source = PngImagePlugin.PngInfo()
-            source.add_text("page", fingerprint(page))  # so that a test can tell if it is stale
-            picture = photograph(browser, WIDTH, scale=1.5).convert("RGB")
-            picture = picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
-            picture.save(page.with_suffix(".png"), pnginfo=source, optimize=True)
+            save_picture(browser, WIDTH, page, page.with_suffix(".png"))
+
+        page = FIGURES / "timeline-scheduling.html"
+        visit(browser, page, PICTURED["scheduling"], README_WIDTH)
+        for part in "header", "#batches", "footer":
+            browser.execute_script("arguments[0].hidden = true", find(browser, part))
+        save_picture(browser, README_WIDTH, page, README_PICTURE)
 
 
 if __name__ == "__main__":
