@@ -7,7 +7,12 @@ sys.path.insert(0, str(Path(__file__).parent / "extensions"))
 sys.path.append(str(Path(__file__).parent / "examples"))  # for stagekit, which knows the course
 
 project = "nanoserve"
-extensions = ["myst_parser", "course_order", "source_pages"]
+extensions = [
+    "myst_parser",
+    "course_order",
+    "timelines",
+    "source_pages",
+]
 source_suffix = {".md": "markdown"}
 myst_heading_anchors = 3  # so that a link to page.md#a-heading works as it does in the repository
 
@@ -15,6 +20,7 @@ html_theme = "furo"
 html_title = "nanoserve"
 html_show_copyright = False
 html_copy_source = False
-html_static_path = ["extensions/site.css"]
+html_static_path = ["extensions/site.css", "extensions/spoilers.js", "extensions/timelines.js"]
 html_css_files = ["site.css"]
+html_js_files = ["spoilers.js", "timelines.js"]
 html_extra_path = ["figures/timeline-batching.html", "figures/timeline-scheduling.html"]

@@ -1,15 +1,15 @@
 """Makes the links that work in the repository work on the site too.
 
-A link to a source file or a folder gets a page of its own. A timeline's picture in a lesson
-becomes the timeline itself.
+A link to a source file or a folder gets a page of its own. A link that names a function, in
+its text or beside it, lands on that function.
 """
 
-import ast
 import html
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import definitions
 import spoilers
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
@@ -19,28 +19,11 @@ from sphinx.application import Sphinx
 ROOT = Path(__file__).resolve().parents[2]
 DOCS = ROOT / "docs"
 LINK = re.compile(r"(?<!!)\[(?P<text>[^\[\]]+)\]\((?P<target>[^):#]+)\)")
-TIMELINE = re.compile(r"\[!\[(?P<text>[^\]]*)\]\([^)]+\)\]\(\.\./figures/(?P<file>[\w-]+\.html)\)")
 LEFT_TO_SPHINX = {".md", ".ipynb", ".html", ".svg", ".png"}  # as pages, or as files to download
 
 
 def page_name(path: Path) -> str:
     return "source/" + path.relative_to(ROOT).as_posix()
-
-
-def line_of(name: str, path: Path) -> int | None:
-    """The line at which a file defines a name such as Engine.step, if it does."""
-    if path.suffix != ".py":
-        return None
-    body = ast.parse(path.read_text(encoding="utf-8")).body
-    line = None
-    for part in name.split("."):
-        definitions = [node for node in body if isinstance(node, ast.ClassDef | ast.FunctionDef)]
-        definition = next((node for node in definitions if node.name == part), None)
-        if definition is None:
-            return None
-        body = definition.body
-        line = definition.lineno
-    return line
 
 
 def rewrite_links(app: Sphinx, name: str, source: list[str]) -> None:
@@ -51,15 +34,10 @@ def rewrite_links(app: Sphinx, name: str, source: list[str]) -> None:
         if path.suffix in LEFT_TO_SPHINX or not path.exists():  # Sphinx warns of a missing one
             return link[0]
         address = app.builder.get_relative_uri(name, page_name(path))
-        if line := line_of(link["text"].strip("`"), path):
-            address += f"#line-{line}"
+        if definition := definitions.meant_by(link, path):
+            address += f"#{definition}"
         return f'<a class="reference internal" href="{address}">{link["text"]}</a>'
 
-    def to_frame(link: re.Match[str]) -> str:
-        title = html.escape(link["text"])
-        return f'<iframe class="timeline" src="../{link["file"]}" title="{title}"></iframe>'
-
-    source[0] = TIMELINE.sub(to_frame, source[0])
     source[0] = LINK.sub(to_source_page, source[0])
 
 
@@ -94,13 +72,15 @@ def listing(app: Sphinx, folder: Path) -> str:
 
 def coloured(file: Path) -> str:
     lexer = find_lexer_class_for_filename(file.name) or TextLexer
-    code = highlight(
-        file.read_text(encoding="utf-8"), lexer(stripnl=False), HtmlFormatter(nowrap=True)
-    )
+    text = file.read_text(encoding="utf-8")
+    code = highlight(text, lexer(stripnl=False), HtmlFormatter(nowrap=True))
+    plain_lines = text.split("\n")
     lines = []
     for number, line in enumerate(code.removesuffix("\n").split("\n"), start=1):
+        plain = plain_lines[number - 1]
+        style = f"--indent: {len(plain) - len(plain.lstrip())}ch"
         margin = f'<span class="linenos">{number:3}</span>'
-        lines.append(f'<span id="line-{number}">{margin}{line}\n</span>')
+        lines.append(f'<span id="line-{number}" style="{style}">{margin}{line}\n</span>')
     return spoilers.folded(file, lines)
 
 

@@ -1,8 +1,10 @@
 """Folds the stages' solutions away in the site's pages of source."""
 
+from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
 
+import definitions
 from stagekit import ROOT, copying, progress, source
 from stagekit.catalogue import stages_in
 
@@ -23,14 +25,30 @@ def warnings_by_line(file: Path) -> dict[int, str]:
     return warnings
 
 
+def anchors_by_line(file: Path) -> defaultdict[int, str]:
+    """What a link to each line's function or field lands on, in HTML. Lines are counted from 0."""
+    anchors: defaultdict[int, str] = defaultdict(str)
+    for name, number in definitions.lines_by_name(file).items():
+        anchors[number - 1] += f'<a id="{name}" data-line="{number}"></a>'
+    return anchors
+
+
+def code_block(lines: list[str]) -> str:
+    return f'<div class="highlight"><pre>{"".join(lines)}</pre></div>'
+
+
 def folded(file: Path, lines: list[str]) -> str:
     """The file's lines, which are in HTML, with each run of a solution under its warning."""
     warnings = warnings_by_line(file)
+    anchors = anchors_by_line(file)
     parts = []
-    for warning, indices in groupby(range(len(lines)), key=warnings.get):
-        code = "".join(lines[index] for index in indices)
-        part = f'<div class="highlight"><pre>{code}</pre></div>'
-        if warning is not None:
-            part = f"<details><summary>{warning}</summary>{part}</details>"
-        parts.append(part)
+    for warning, run in groupby(range(len(lines)), key=warnings.get):
+        indices = list(run)
+        if warning is None:
+            parts.append(code_block([anchors[index] + lines[index] for index in indices]))
+        else:
+            # A browser unfolds whatever a link leads into, so the anchors stay outside.
+            summary = warning + "".join(anchors[index] for index in indices)
+            code = code_block([lines[index] for index in indices])
+            parts.append(f"<details><summary>{summary}</summary>{code}</details>")
     return f'<div class="source">{"".join(parts)}</div>'
