@@ -12,6 +12,7 @@ extensions = [
     "course_order",
     "timelines",
     "source_pages",
+    "rebuilding",
 ]
 source_suffix = {".md": "markdown"}
 myst_heading_anchors = 3  # so that a link to page.md#a-heading works as it does in the repository

@@ -49,8 +49,6 @@ def first_page() -> str:
 
 def add_menus(app: Sphinx, name: str, source: list[str]) -> None:
     """Sphinx hands over a page's text as a list of one item, to be changed in place."""
-    app.env.note_dependency(README)
-    app.env.note_dependency(course.FRONT_PAGE)
     if name == "index":
         source[0] = first_page()
     elif pages := children(DOCS / f"{name}.md"):
