@@ -12,6 +12,7 @@ extensions = [
     "course_order",
     "timelines",
     "source_pages",
+    "search_terms",
     "rebuilding",
 ]
 source_suffix = {".md": "markdown"}
@@ -21,6 +22,7 @@ html_theme = "furo"
 html_title = "nanoserve"
 html_show_copyright = False
 html_copy_source = False
+html_show_search_summary = False  # a browser refuses to fetch the pages for it from a disk
 html_static_path = ["extensions/site.css", "extensions/spoilers.js", "extensions/timelines.js"]
 html_css_files = ["site.css"]
 html_js_files = ["spoilers.js", "timelines.js"]
