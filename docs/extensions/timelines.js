@@ -7,15 +7,14 @@ function joinTheTimeline(frame) {
     frame.contentWindow.postMessage({ theme }, "*");
   }
 
-  // The timeline takes a moment to start listening. Then it answers with its height.
-  const asking = setInterval(tellTheme, 50);
+  // Either side may start listening first. So each speaks as it starts, and the other answers.
   window.addEventListener("message", (event) => {
     if (event.source !== frame.contentWindow || !event.data?.timelineHeight) return;
-    if (!frame.style.height) tellTheme(); // It may have spoken first, without having heard.
-    clearInterval(asking);
+    if (!frame.style.height) tellTheme();
     frame.style.height = `${event.data.timelineHeight}px`;
   });
   new MutationObserver(tellTheme).observe(document.body, { attributeFilter: ["data-theme"] });
+  tellTheme();
 }
 
 document.querySelectorAll("iframe.timeline").forEach(joinTheTimeline);

@@ -10,6 +10,7 @@ function joinTheSite() {
     tellHeight();
   });
   new ResizeObserver(tellHeight).observe(document.body);
+  tellHeight(); // since the observer is silent while the frame is off the screen
 }
 
 function tellHeight() {
