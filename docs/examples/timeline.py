@@ -73,7 +73,7 @@ def record(own: argparse.Namespace, others: list[str]) -> int:
         raise page.NoPage("Interrupted before the first step.", status=130) from None
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        page.write_failed_start(own.out, error)
+        page.write_traceback(own.out, "The engine did not start", error)
         print("The engine did not start.")
         return 1
     return run.play_and_write()

@@ -1,5 +1,6 @@
 """docs/examples/timeline.py: what it records, and what it survives."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 from PIL import Image
 
 from nanoserve.scheduler.block_pool import BlockPool
+from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.scheduler.scheduler import Scheduler
 from tests import tiny
 from tests.course import timeline_figures as figures
@@ -217,6 +219,41 @@ def test_a_run_that_would_never_end_is_stopped_soon(small, monkeypatch, change, 
     assert len(run["steps"]) < 25 and page.stat().st_size < 100_000
 
 
+@pytest.mark.parametrize("place", ["requests", "token_ids", "block_ids", "drafts"])
+def test_a_loop_without_end_inside_a_step_leaves_little_on_the_page(small, monkeypatch, place):
+    def loop(scheduler, batch):
+        request = batch.requests[0]
+        if place == "requests":
+            batch.requests += [request] * 100_000
+            batch.num_tokens += [0] * 100_000
+        elif place == "drafts":
+            batch.drafts[request.id] = [5] * 100_000
+        else:
+            getattr(request, place).extend([5] * 100_000)
+        signal.raise_signal(signal.SIGINT)
+
+    from_step_3(monkeypatch, loop)
+    run = figures.run_in(small("cats")[1])
+    assert len(run["steps"]) == 3 and len(json.dumps(run)) < 100_000
+    if place == "requests":
+        assert run["steps"][-1]["warnings"] == ["r0 is in the step 100,001 times."]
+
+
+def test_rubbish_among_the_tokens_is_on_the_page(small, monkeypatch):
+    from_step_3(monkeypatch, lambda scheduler, batch: batch.requests[0].token_ids.append([5]))
+    status, page = small("cats")
+    run = figures.run_in(page)
+    assert status == 1 and len(run["steps"]) == 3 and -1 in run["requests"][0]["token_ids"]
+
+
+def test_a_run_that_cannot_be_drawn_leaves_no_earlier_page(small, monkeypatch, tmp_path):
+    small("cats")
+    from_step_3(monkeypatch, lambda scheduler, batch: setattr(batch.requests[0], "token_ids", None))
+    with pytest.raises(TypeError):
+        small("cats")
+    assert figures.run_in(tmp_path / "page.html")["title"] == "The run could not be drawn"
+
+
 def test_many_preemptions_are_progress(small):
     flags = "--max-num-batched-tokens 2 --num-kv-blocks 8 --max-tokens 24 --n 8"
     status, page = small(*flags.split(), "--no-enable-prefix-caching", "cats")
@@ -274,9 +311,9 @@ def allocate_too_many(monkeypatch):
 @pytest.mark.parametrize(
     "plant, step, words",
     [
-        (never_release, 6, "Blocks 0, 1, 2 have leaked: no longer held by r0"),
-        (release_but_lose, 6, "Blocks 0, 1, 2 have leaked: no longer held by r0"),
-        (allocate_too_many, 3, "Block 2 has leaked: taken from the pool, and given to no"),
+        (never_release, 6, "3 blocks have leaked (0, 1, 2), last held by r0."),
+        (release_but_lose, 6, "3 blocks have leaked (0, 1, 2), last held by r0."),
+        (allocate_too_many, 3, "1 block has leaked (2), last held by no request."),
     ],
 )
 def test_a_leak_is_told_once_in_the_step_that_makes_it(
@@ -288,6 +325,39 @@ def test_a_leak_is_told_once_in_the_step_that_makes_it(
     assert len(steps) == 6
     assert [n for n, each in enumerate(steps, start=1) if each["warnings"]] == [step]
     assert f"The first warning is in step {step}. {words}" in capsys.readouterr().out
+
+
+def test_a_leak_of_many_blocks_is_told_in_full(small, monkeypatch, capsys):
+    never_release(monkeypatch)
+    small("--max-tokens", 1, *"abcdefghij")
+    blocks = "10 blocks have leaked (0, 1, 2, 3, 4, 5, 6, 7 and 2 more)"
+    assert f"{blocks}, last held by r0, r1, r2" in capsys.readouterr().out
+
+
+def test_a_request_that_released_a_block_is_not_blamed_for_its_later_leak(small, monkeypatch):
+    from_step_3(monkeypatch, lambda scheduler, batch: batch.step == 6 and scheduler.pool.allocate())
+    _, page = small("--every", 6, "--no-enable-prefix-caching", "zzzz", "q")
+    assert figures.run_in(page)["steps"][6]["newly_leaked"] == {"1": None}
+
+
+def test_a_request_that_is_admitted_early_has_not_leaked(small, monkeypatch):
+    def schedule(self):
+        """Admits whoever has blocks, and serves them when there is budget."""
+        batch = ScheduleBatch(self.stats.steps, budget=4, removed=self.removed)
+        for request in list(self.waiting.values()):
+            self._admit(request, batch)
+        for request in list(self.running.values()):
+            if batch.budget > 0 and self._make_room(request, batch):
+                self._take(request, batch)
+        self.removed = []
+        self.stats.steps += 1
+        return batch
+
+    monkeypatch.setattr(Scheduler, "schedule", schedule)
+    status, page = small("zzzz", "qqqq")
+    steps = figures.run_in(page)["steps"]
+    assert status == 0 and len(steps[0]["work"]) == 1 and len(steps[0]["block_tables"]) == 2
+    assert not any(step["warnings"] for step in steps)
 
 
 def test_a_preemption_that_keeps_its_blocks_is_a_leak(small, monkeypatch):

@@ -178,8 +178,8 @@ def test_leaked_blocks_are_drawn_with_their_last_holder(
     never_release(monkeypatch)
     figures.visit(browser, small("--every", every, "zzzz", "qqqq")[1])
     assert chosen(browser) == (first_faulty, "r0")
-    assert "have leaked: no longer held by r0" in find(browser, "#first-warning").text
-    assert "have leaked: no longer held by r0" in find(browser, "#warnings").text
+    assert "last held by r0" in find(browser, "#first-warning").text
+    assert "last held by r0" in find(browser, "#warnings").text
     assert texts(browser, ".block.leaked.chosen .owners") == ["leaked r0"] * 3
     press(browser, "END")
     assert chosen(browser) == (num_steps, "r0")

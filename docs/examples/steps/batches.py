@@ -16,12 +16,16 @@ MOST_CHARACTERS = 80
 PER_TOKEN = "token_ids", "positions", "slot_mapping"  # the page shows these as one table
 
 
+def longest_list(config: EngineConfig) -> int:
+    """Only a faulty batch has a longer list, as from a loop without end. The rest is not kept."""
+    return max(config.token_budget, config.max_num_seqs or 0) + 1
+
+
 def describe(
     schedule_batch: Any, worker_batch: Any, forward_batch: Any, config: EngineConfig
 ) -> dict[str, Any]:
     """A batch that the step did not get as far as is None, and is left out."""
-    # Only a faulty batch has a longer list than this.
-    most = max(config.token_budget, config.max_num_seqs or 0) + 1
+    most = longest_list(config)
     described = {}
     if schedule_batch is not None:
         shown = _fields(_values(schedule_batch), most)
@@ -66,16 +70,17 @@ def _field(value: Any, most: int) -> str | dict[str, Any]:
         value = value.tolist()
     if not isinstance(value, list | tuple | dict):
         return _show(value)
-    items = _items(value, most)
-    if len(value) > most:
-        items.append(f"and {len(value) - most} more")
-    return {"brackets": "{}" if isinstance(value, dict) else "[]", "items": items}
+    return {"brackets": "{}" if isinstance(value, dict) else "[]", "items": _items(value, most)}
 
 
 def _items(values: Any, most: int) -> list[str]:
     if isinstance(values, dict):
-        return [f"{key}: {_show(item)}" for key, item in islice(values.items(), most)]
-    return [_show(item) for item in values[:most]]
+        items = [f"{key}: {_show(item)}" for key, item in islice(values.items(), most)]
+    else:
+        items = [_show(item) for item in values[:most]]
+    if len(values) > most:
+        items.append(f"and {len(values) - most} more")
+    return items
 
 
 def _show(value: Any) -> str:
@@ -88,16 +93,16 @@ def _show(value: Any) -> str:
     if isinstance(value, bytes):
         return f"{len(value)} bytes"
     if isinstance(value, list | tuple):
-        return f"[{_joined([_show(item) for item in value])}]"
+        return f"[{_both_ends(value)}]"
     if isinstance(value, dict):
-        return f"{{{_joined(_items(value, most=len(value)))}}}"
+        return "{" + ", ".join(_items(value, MOST_INNER_ITEMS)) + "}"
     if is_dataclass(value):
         return type(value).__name__
     return str(value)[:MOST_CHARACTERS]
 
 
-def _joined(items: list[str]) -> str:
+def _both_ends(values: list | tuple) -> str:
     half = MOST_INNER_ITEMS // 2
-    if len(items) > MOST_INNER_ITEMS:
-        items = [*items[:half], f"({len(items) - 2 * half} more)", *items[-half:]]
-    return ", ".join(items)
+    if len(values) > MOST_INNER_ITEMS:
+        values = [*values[:half], f"({len(values) - 2 * half} more)", *values[-half:]]
+    return ", ".join(_show(value) for value in values)

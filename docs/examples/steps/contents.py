@@ -1,12 +1,17 @@
 """Turns a recording into the data that the page reads, and into a few lines for the terminal."""
 
 from dataclasses import asdict
+from numbers import Integral
 from statistics import mean
 from typing import Any
 
 from nanoserve.engine.detokenizer import BROKEN, Detokenizer
 from nanoserve.loading.tokenizer import Tokenizer
+from nanoserve.scheduler.request import Request
 from steps.recording import Recording
+
+MOST_EXTRA_TOKENS = 100  # that are shown beyond a request's limit
+NO_TOKEN = -1
 
 
 def as_data(title: str, recording: Recording) -> dict[str, Any]:
@@ -14,7 +19,7 @@ def as_data(title: str, recording: Recording) -> dict[str, Any]:
     token_texts = _token_texts(recording)
     requests = []
     for request_id, completion in sorted(recording.completions.items()):
-        token_ids = [int(token) for token in completion.request.token_ids]
+        token_ids = _token_ids(completion.request)
         request = {
             "id": request_id,
             "label": recording.labels[request_id],
@@ -41,10 +46,16 @@ def as_data(title: str, recording: Recording) -> dict[str, Any]:
     }
 
 
+def _token_ids(request: Request) -> list[int]:
+    """A bug may put anything among them, or add to them without end."""
+    kept = request.token_ids[: request.max_length + MOST_EXTRA_TOKENS]
+    return [int(token) if isinstance(token, Integral) else NO_TOKEN for token in kept]
+
+
 def _token_texts(recording: Recording) -> dict[int, str]:
     tokens: set[int] = set()
     for completion in recording.completions.values():
-        tokens.update(int(token) for token in completion.request.token_ids)
+        tokens.update(_token_ids(completion.request))
     for step in recording.steps:
         for work in step.work:
             tokens.update(work.drafts)

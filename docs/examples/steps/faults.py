@@ -1,12 +1,13 @@
 """Faults of a scheduler that would raise nothing, or not until many steps later."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from nanoserve.options.engine_config import EngineConfig
 from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.request import Request
 
-MOST_BLOCKS_NAMED = 8
+MOST_NAMED = 8  # blocks or requests, in one warning
 
 
 def check_addresses(batch: ForwardBatch, num_blocks: int, block_size: int) -> None:
@@ -30,20 +31,26 @@ def over_budget(num_tokens: int, config: EngineConfig) -> Iterator[str]:
         yield f"The step has {num_tokens} tokens, and the budget is {config.token_budget}."
 
 
+def repeated(requests: list[Request]) -> Iterator[str]:
+    for request, count in Counter(requests).most_common(1):
+        if count > 1:
+            yield f"r{request.id} is in the step {count:,} times."
+
+
 def leaked(last_holders: dict[int, int | None]) -> Iterator[str]:
     """Takes the blocks that have just leaked, each with the request that last held it, if any."""
-    blocks_of: dict[int | None, list[int]] = {}
-    for block, holder in last_holders.items():
-        blocks_of.setdefault(holder, []).append(block)
-    for holder, blocks in blocks_of.items():
-        named = ", ".join(map(str, blocks[:MOST_BLOCKS_NAMED]))
-        if len(blocks) > MOST_BLOCKS_NAMED:
-            named += f" and {len(blocks) - MOST_BLOCKS_NAMED} more"
-        what = f"Block {named} has" if len(blocks) == 1 else f"Blocks {named} have"
-        if holder is None:
-            yield f"{what} leaked: taken from the pool, and given to no running request."
-        else:
-            yield f"{what} leaked: no longer held by r{holder}, and never released to the pool."
+    if not last_holders:
+        return
+    blocks = [str(block) for block in last_holders]
+    holders = sorted({holder for holder in last_holders.values() if holder is not None})
+    what = "1 block has" if len(blocks) == 1 else f"{len(blocks):,} blocks have"
+    whose = _some([f"r{holder}" for holder in holders]) or "no request"
+    yield f"{what} leaked ({_some(blocks)}), last held by {whose}."
+
+
+def _some(names: list[str]) -> str:
+    shown = ", ".join(names[:MOST_NAMED])
+    return f"{shown} and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else shown
 
 
 def miscounted(num_held: int, num_free: int | None, num_blocks: int) -> Iterator[str]:

@@ -62,9 +62,10 @@ def write(path: Path, run: dict[str, Any]) -> None:
         raise NoPage(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def write_failed_start(path: Path, error: BaseException) -> None:
+def write_traceback(path: Path, title: str, error: BaseException) -> None:
+    """A page without steps, which takes the place of an earlier run's."""
     failure = {"summary": in_a_line(error), "traceback": "".join(traceback.format_exception(error))}
-    write(path, {"title": "The engine did not start", "steps": [], "failure": failure})
+    write(path, {"title": title, "steps": [], "failure": failure})
 
 
 def in_a_line(error: BaseException) -> str:

@@ -83,9 +83,11 @@ class Recording:
         self._last_holders: dict[int, int] = {}  # by block
         self._cached: set[int] = set()
         self._leaked: set[int] = set()
-        self._is_scheduled = False  # in the last step, the scheduler has had its last word
-        self._is_observed = False  # the last step has reached the observer
-        self._is_open = False  # the last step has not ended
+
+        # How far the last step has got.
+        self._is_observed = False  # its batches are recorded, as far as they were made
+        self._is_scheduled = False  # the scheduler finished its batch, so the pool can be judged
+        self._is_open = False  # it has not ended
 
     def begin_step(self) -> None:
         self.steps.append(Step())
@@ -123,10 +125,8 @@ class Recording:
             if worker_batch is not None:
                 self._is_scheduled = True
                 running = list(self._running.values())
-                step.warnings = [
-                    *faults.over_budget(sum(work.count for work in step.work), self.config),
-                    *faults.wrongly_shared(running, self.config.block_size),
-                ]
+                step.warnings += faults.over_budget(sum(worker_batch.num_scheduled), self.config)
+                step.warnings += faults.wrongly_shared(running, self.config.block_size)
 
     def _note_decisions(self, step: Step, batch: ScheduleBatch) -> None:
         gone = [request.id for request in batch.preempted] + batch.removed
@@ -135,10 +135,11 @@ class Recording:
                 del self._running[request_id]
                 self._tables.pop(request_id, None)
                 step.preempted.append(request_id)
-        for request, count in zip(batch.requests, batch.num_tokens):
+        most = batches.longest_list(self.config)
+        for request, count in zip(batch.requests[:most], batch.num_tokens):
             is_admitted = request.id not in self._running
             self._running[request.id] = request
-            drafts = [int(token) for token in batch.drafts.get(request.id, [])]
+            drafts = [int(token) for token in batch.drafts.get(request.id, [])[:most]]
             work = Work(
                 id=request.id,
                 kind=_kind(request, is_admitted, has_drafts=bool(drafts)),
@@ -149,13 +150,16 @@ class Recording:
                 admitted=is_admitted,
             )
             step.work.append(work)
+        for request in batch.admitted:  # a changed scheduler may leave these out of the step
+            self._running[request.id] = request
+        step.warnings += faults.repeated(batch.requests)
 
     def _note_blocks(self, step: Step) -> None:
         for request in self._running.values():
-            if request.block_ids != self._tables.get(request.id):
-                self._tables[request.id] = [int(block) for block in request.block_ids]
-                step.block_tables[request.id] = self._tables[request.id]
-        step.num_held = len(set().union(*self._tables.values()))
+            table = [int(block) for block in request.block_ids[: self.num_blocks + 1]]
+            if table != self._tables.get(request.id):
+                self._tables[request.id] = table
+                step.block_tables[request.id] = table
         for request_id, table in self._tables.items():
             self._last_holders |= dict.fromkeys(table, request_id)
         cached = pool.cached_blocks(self.scheduler)
@@ -163,7 +167,7 @@ class Recording:
         step.no_longer_cached = sorted(self._cached - cached)
         self._cached = cached
 
-    def _check_the_pool(self, step: Step, held_in_the_pass: set[int]) -> None:
+    def _check_the_pool(self, step: Step) -> None:
         """After the step, when the requests that it finished should have released their blocks."""
         held = {int(block) for request in self._running.values() for block in request.block_ids}
         in_use = pool.blocks_in_use(self.scheduler)
@@ -171,8 +175,9 @@ class Recording:
         for block in sorted(leaked - self._leaked):
             step.newly_leaked[block] = self._last_holders.get(block)
         step.no_longer_leaked = sorted(self._leaked - leaked)
-        step.num_held = len(held_in_the_pass - leaked)
         self._leaked = leaked
+        for block in self._last_holders.keys() - held - leaked:  # which were properly released
+            del self._last_holders[block]
 
         step.warnings += faults.leaked(step.newly_leaked)
         num_taken = len(held | (leaked & in_use))  # these leaks have had their warning
@@ -196,7 +201,8 @@ class Recording:
                     self._running.pop(request_id, None)
                     self._tables.pop(request_id, None)
             if self._is_scheduled:
-                self._check_the_pool(step, held_in_the_pass)
+                self._check_the_pool(step)
+            step.num_held = len(held_in_the_pass - self._leaked)
             step.num_leaked = len(self._leaked)
             self._is_open = False
 

@@ -31,6 +31,15 @@ class Run:
             if recording.failure:
                 print(harmless(recording.failure.traceback), file=sys.stderr)
             with deferred_interrupt():  # a second Ctrl-C must not lose what the first has saved
-                page.write(self.own.out, contents.as_data(self.plan.title, recording))
+                self._write()
             print(harmless(contents.summary(recording)))
         return recording.failure.status if recording.failure else 0
+
+    def _write(self) -> None:
+        try:
+            page.write(self.own.out, contents.as_data(self.plan.title, self.recording))
+        except page.NoPage:
+            raise
+        except Exception as error:  # a changed engine may have left anything in its requests
+            page.write_traceback(self.own.out, "The run could not be drawn", error)
+            raise

@@ -15,6 +15,7 @@ function spansOf(run) {
   run.steps.forEach((step, index) => {
     for (const id of step.arrived) idleKinds.set(id, "waiting");
     for (const id of step.preempted) idleKinds.set(id, "preempted");
+    for (const id of Object.keys(step.block_tables)) idleKinds.set(Number(id), "skipped");
     const working = new Set();
     for (const work of step.work) {
       if (working.has(work.id)) continue; // a faulty scheduler may take a request twice

@@ -12,8 +12,8 @@ function showFailure(failure) {
   byId("traceback").textContent = failure.traceback;
 }
 
-// An engine that did not start has no steps, and its traceback is all that there is to see.
-function showFailedStart() {
+// Without steps, as when the engine did not start, a traceback is all that there is to see.
+function showOnlyTheFailure() {
   for (const part of document.querySelectorAll("nav, main, #failure-step")) part.hidden = true;
   byId("traceback").parentNode.open = true;
 }
@@ -23,5 +23,5 @@ document.title = run.title;
 byId("title").textContent = run.title;
 if (run.failure) showFailure(run.failure);
 if (run.steps.length) new Timeline(run);
-else showFailedStart();
+else showOnlyTheFailure();
 joinTheSite();
