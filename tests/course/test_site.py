@@ -7,6 +7,7 @@ from collections import Counter
 from urllib.parse import unquote, urlencode
 
 import pytest
+from PIL import Image
 from stagekit import course, source
 from stagekit.catalogue import STAGES
 
@@ -167,9 +168,9 @@ def follow(browser, text):
 
 
 @pytest.mark.parametrize("width", [PHONE, LAPTOP])
-def test_a_link_beside_a_methods_name_lands_on_it(site, browser, width):
+def test_a_link_to_a_method_lands_on_it(site, browser, width):
     visit(browser, site / "lessons/02-life-of-a-request.html", width)
-    follow(browser, "engine.py")
+    follow(browser, "Engine._run_batch")
     wait_until_in_view(browser, ".source pre > span", "def _run_batch(")
 
 
@@ -200,7 +201,8 @@ FIGURES = """
 def text_height(figure, width):
     """Of most of the figure's text, in pixels, when the figure is shown at this width."""
     if figure.suffix == ".png":  # a timeline
-        return 12 * width / timeline_figures.WIDTH
+        with Image.open(figure) as picture:
+            return 12 * timeline_figures.SCALE * width / picture.width
     own_width = float(re.search(r'viewBox="0 0 ([\d.]+)', read(figure))[1])
     sizes = re.findall(r'font-size(?:="|: )([\d.]+)', read(figure)) or ["10"]  # matplotlib's
     return float(Counter(sizes).most_common(1)[0][0]) * width / own_width
@@ -216,8 +218,18 @@ def test_every_figure_can_be_read_on_a_phone_and_fits_a_laptop(site, browser):
             assert can_scroll_to_its_end, file
         resize(browser, LAPTOP, 800)
         for file, width, fits, _ in browser.execute_script(FIGURES):
-            assert text_height(page.parent / file, width) >= 10, file
+            is_a_thumbnail = page == site / "index.html"  # as the next test checks
+            assert is_a_thumbnail or text_height(page.parent / file, width) >= 10, file
             assert fits, file
+
+
+@pytest.mark.parametrize("name, larger", [("timeline-readme", "timeline-"), ("loads-pages",) * 2])
+def test_the_front_page_opens_with_two_thumbnails_that_enlarge(site, browser, name, larger):
+    visit(browser, site / "index.html", LAPTOP)
+    thumbnail = find(browser, f'img[src*="{name}"]')
+    assert thumbnail.rect["y"] + thumbnail.rect["height"] < 700
+    thumbnail.click()
+    assert find(browser, f'img[src*="{larger}"]').rect["width"] > 800
 
 
 # Timelines.

@@ -21,6 +21,7 @@ PROGRAM = tiny.ROOT / "docs/examples/timeline.py"
 FIGURES = tiny.ROOT / "docs/figures"
 PICTURED = {"batching": "#step=8", "scheduling": "#step=7"}  # by scene
 WIDTH = 980
+SCALE = 1.5  # pixels of a picture for each of the page's
 README_PICTURE = FIGURES / "timeline-readme.png"  # the upper part of the scene "scheduling"
 README_WIDTH = 780
 PACKED = re.compile(r'(?s)(?<=<script id="run" type="text/plain">).*?(?=</script>)')
@@ -58,7 +59,7 @@ def photograph(browser, width, scale=1):
 def save_picture(browser, width, page, path):
     source = PngImagePlugin.PngInfo()
     source.add_text("page", fingerprint(page))  # so that a test can tell if it is stale
-    picture = photograph(browser, width, scale=1.5).convert("RGB")
+    picture = photograph(browser, width, SCALE).convert("RGB")
     picture = picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
     picture.save(path, pnginfo=source, optimize=True)
 
