@@ -2,7 +2,7 @@
 
 It must work on a scheduler that a student has rewritten. So it reads the three batches and the
 Requests in them, and neither of the scheduler's queues. The pool is asked about its blocks through
-pool.py, and the page does without whatever it cannot say.
+pool_state.py, and the page does without whatever it cannot say.
 """
 
 from contextlib import suppress
@@ -17,7 +17,7 @@ from nanoserve.runner.forward_batch import ForwardBatch
 from nanoserve.scheduler.request import Request
 from nanoserve.scheduler.schedule_batch import ScheduleBatch
 from nanoserve.worker.model_worker_batch import ModelWorkerBatch
-from steps import batches, faults, pool
+from steps import batches, faults, pool_state
 from steps.plan import Arrival
 
 
@@ -162,7 +162,7 @@ class Recording:
                 step.block_tables[request.id] = table
         for request_id, table in self._tables.items():
             self._last_holders |= dict.fromkeys(table, request_id)
-        cached = pool.cached_blocks(self.scheduler)
+        cached = pool_state.cached_blocks(self.scheduler)
         step.newly_cached = sorted(cached - self._cached)
         step.no_longer_cached = sorted(self._cached - cached)
         self._cached = cached
@@ -170,8 +170,8 @@ class Recording:
     def _check_the_pool(self, step: Step) -> None:
         """After the step, when the requests that it finished should have released their blocks."""
         held = {int(block) for request in self._running.values() for block in request.block_ids}
-        in_use = pool.blocks_in_use(self.scheduler)
-        leaked = (in_use | pool.lost_blocks(self.scheduler)) - held
+        in_use = pool_state.blocks_in_use(self.scheduler)
+        leaked = (in_use | pool_state.lost_blocks(self.scheduler)) - held
         for block in sorted(leaked - self._leaked):
             step.newly_leaked[block] = self._last_holders.get(block)
         step.no_longer_leaked = sorted(self._leaked - leaked)
@@ -181,7 +181,7 @@ class Recording:
 
         step.warnings += faults.leaked(step.newly_leaked)
         num_taken = len(held | (leaked & in_use))  # these leaks have had their warning
-        num_free = pool.num_free(self.scheduler)
+        num_free = pool_state.num_free(self.scheduler)
         step.warnings += faults.miscounted(num_taken, num_free, self.num_blocks)
 
     def end_step(self) -> None:
